@@ -1,0 +1,1 @@
+"""Errors, spans and the reader protocol. Imports no other layer."""

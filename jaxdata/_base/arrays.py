@@ -1,0 +1,47 @@
+"""Vectorised steps over ragged and integer arrays."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+
+
+def edges_of(counts: Ints | Sequence[int]) -> Ints:
+    """Where runs of these lengths begin when laid end to end, and where the last one ends."""
+    edges = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=edges[1:])
+    return edges
+
+
+def expand(firsts: Ints | int, counts: Ints) -> Ints:
+    """The ranges `first, first + 1, ...` of these lengths, end to end."""
+    edges = edges_of(counts)
+    return np.arange(edges[-1]) + (firsts - edges[:-1]).repeat(counts)
+
+
+def locate(edges: Ints, places: Ints) -> tuple[Ints, Ints]:
+    """The run that holds each place, never an empty one, and the place within that run."""
+    runs = edges.searchsorted(places, "right") - 1
+    return runs, places - edges[runs]
+
+
+def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each distinct label, with the places that have it in ascending order."""
+    if len(labels):
+        order = labels.argsort(kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+            yield int(labels[places[0]]), places
+
+
+def first_misfit(values: Array, dtype: DTypeLike) -> int | None:
+    """The flat index of the first integer that `dtype` can't hold, if there is one."""
+    if not values.size or np.can_cast(values.dtype, dtype):
+        return None
+    limits = np.iinfo(np.dtype(dtype).name)
+    if limits.min <= int(values.min()) and int(values.max()) <= limits.max:
+        return None
+    return int(((values < limits.min) | (values > limits.max)).argmax())

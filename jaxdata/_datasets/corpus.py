@@ -1,0 +1,129 @@
+"""The documents of a list of shards, and the tape that their stored offsets make."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from jaxdata._base.arrays import Array, Ints, edges_of, expand, locate
+from jaxdata._base.reader import Columns, Field, Reader, Request, Tape
+from jaxdata._base.spans import RowSpans, Spans
+from jaxdata._formats.binidx.shards import Shards
+
+# Part of the state format.
+_SAMPLES, _SAMPLE_TOKENS = 32, 64
+
+
+class Corpus(Reader):
+    """Numbers documents and tokens across shards."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+        self._document_edges = edges_of(shards.num_documents)
+        self._token_edges = edges_of(shards.num_tokens)
+        self.schema = {"tokens": Field(shards.dtype, None)}
+
+    def __len__(self) -> int:
+        return int(self._document_edges[-1])
+
+    def read(self, request: Request) -> Columns:
+        which, starts, stops = self._extents(request.rows)
+        tokens = self._shards.tokens(which, starts, stops - starts)
+        return {"tokens": [tokens[a:b] for a, b in pairwise(edges_of(stops - starts).tolist())]}
+
+    def where(self, row: int) -> str:
+        (which,), (document,) = locate(self._document_edges, np.array([row]))
+        return f"document {document:,} of {self._shards.paths[which]}"
+
+    def lengths(self, rows: Ints) -> Ints:
+        _, starts, stops = self._extents(rows)
+        return stops - starts
+
+    def tokens(self, spans: Spans) -> Array:
+        which, starts, _ = self._extents(spans.document)
+        return self._shards.tokens(which, starts + spans.start, spans.sizes)
+
+    def tape(self) -> Tape:
+        return _StoredTape(self, 0, 0, int(self._token_edges[-1]))
+
+    def offset_of(self, document: int) -> int:
+        """The tokens before a document, which may be the one past the last."""
+        if document in (0, len(self)):
+            return int(self._token_edges[-1]) if document else 0
+        which, starts, _ = self._extents(np.array([document]))
+        return int((self._token_edges[which] + starts)[0])
+
+    def tokens_between(self, starts: Ints, stops: Ints) -> Array:
+        _, which, starts, stops = self._by_shard(starts, stops)
+        return self._shards.tokens(which, starts, stops - starts)
+
+    def documents_between(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """For each document that a range touches: the range, and its number, offset and length."""
+        ranges, which, *within = self._by_shard(starts, stops)
+        counts, documents, begins, ends = self._shards.documents_in(which, *within)
+        which = which.repeat(counts)
+        documents = documents + self._document_edges[which]
+        return ranges.repeat(counts), documents, begins + self._token_edges[which], ends - begins
+
+    def counts(self) -> list[list[int]]:
+        return np.column_stack([self._shards.num_documents, self._shards.num_tokens]).tolist()
+
+    def sample(self) -> list[list[int]]:
+        return self._sample
+
+    @cached_property
+    def _sample(self) -> list[list[int]]:
+        total = int(self._token_edges[-1])
+        if not total:
+            return [[], []]
+        width = min(_SAMPLE_TOKENS, total)
+        starts = _spread(total - width)
+        tokens = self.tokens_between(starts, starts + width)
+        return [self.lengths(_spread(len(self) - 1)).tolist(), tokens.tolist()]
+
+    def _extents(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
+        which, documents = locate(self._document_edges, rows)
+        starts, stops = self._shards.extents(which, documents)
+        return which, starts, stops
+
+    def _by_shard(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Cuts ranges where shards end. Gives each piece's range, shard, start and stop in it."""
+        edges = self._token_edges
+        first, within = locate(edges, starts)
+        ranges = np.arange(len(starts))
+        counts = edges.searchsorted(stops, "left") - first
+        if (counts == 1).all():
+            return ranges, first, within, within + (stops - starts)
+        ranges, which = ranges.repeat(counts), expand(first, counts)
+        starts = np.maximum(starts[ranges] - edges[which], 0)
+        stops = np.minimum(stops[ranges], edges[which + 1]) - edges[which]
+        filled = starts < stops
+        return ranges[filled], which[filled], starts[filled], stops[filled]
+
+
+def _spread(last: int) -> Ints:
+    return np.array([i * last // (_SAMPLES - 1) for i in range(_SAMPLES)])
+
+
+@dataclass(frozen=True)
+class _StoredTape:
+    """Consecutive documents of a corpus."""
+
+    corpus: Corpus
+    first_document: int
+    first_token: int
+    num_tokens: int
+
+    def spans(self, starts: Ints, stops: Ints) -> RowSpans:
+        starts, stops = starts + self.first_token, stops + self.first_token
+        rows, documents, offsets, lengths = self.corpus.documents_between(starts, stops)
+        documents -= self.first_document
+        return RowSpans.overlaps(rows, documents, offsets - starts[rows], lengths, stops - starts)
+
+    def tokens(self, starts: Ints, stops: Ints) -> Array:
+        return self.corpus.tokens_between(starts + self.first_token, stops + self.first_token)
+
+    def slice(self, start: int, stop: int) -> Tape:
+        begin, end = (self.corpus.offset_of(self.first_document + i) for i in (start, stop))
+        return _StoredTape(self.corpus, self.first_document + start, begin, end - begin)

@@ -1,0 +1,40 @@
+"""Finds token offsets in documents that have none stored, such as shuffled ones."""
+
+import numpy as np
+
+from jaxdata._base.arrays import Ints, edges_of, expand
+from jaxdata._base.reader import Reader
+from jaxdata._base.spans import RowSpans
+
+_DOCUMENTS_AT_ONCE = 2**15
+# Finding an offset reads its block's lengths again, so blocks grow only as memory demands.
+_SUMS_WANTED, _LARGEST_BLOCK = 2**20, 64
+
+
+class LengthSums:
+    """The tokens before each block of documents, from one pass over their lengths."""
+
+    def __init__(self, documents: Reader) -> None:
+        self._documents = documents
+        count = len(documents)
+        self._block = block = min(_LARGEST_BLOCK, 1 << (count // _SUMS_WANTED).bit_length())
+        self._edges = np.zeros(-(-count // block) + 1, np.int64)
+        for start in range(0, count, _DOCUMENTS_AT_ONCE):
+            lengths = documents.lengths(np.arange(start, min(start + _DOCUMENTS_AT_ONCE, count)))
+            sums = np.add.reduceat(lengths, np.arange(0, len(lengths), block))
+            self._edges[1 + start // block :][: len(sums)] = sums
+        np.cumsum(self._edges, out=self._edges)
+        self.num_tokens = int(self._edges[-1])
+
+    def spans(self, starts: Ints, stops: Ints) -> RowSpans:
+        """The documents in each non-empty range of offsets, a row for each range."""
+        first = self._edges.searchsorted(starts, "right") - 1
+        after = self._edges.searchsorted(stops, "left")
+        counts = np.minimum(after * self._block, len(self._documents)) - first * self._block
+        documents = expand(first * self._block, counts)
+        lengths = self._documents.lengths(documents)
+        running = edges_of(lengths)
+        shift = self._edges[first] - starts - running[edges_of(counts)[:-1]]
+        rows = np.arange(len(starts)).repeat(counts)
+        columns = running[:-1] + shift[rows]
+        return RowSpans.overlaps(rows, documents, columns, lengths, stops - starts)

@@ -1,0 +1,60 @@
+"""Readers that show another reader's rows in a new order, or some of its fields."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxdata._base.arrays import Array, Ints
+from jaxdata._base.reader import Columns, Reader, Request, Tape
+from jaxdata._base.spans import Spans
+
+
+class View(Reader):
+    """`size` rows, of which row i is row `source_rows(i)` of `source`."""
+
+    def __init__(self, source: Reader, size: int, source_rows: Callable[[Ints], Ints]) -> None:
+        self._source, self._size, self._source_rows = source, size, source_rows
+        self.schema = source.schema
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, request: Request) -> Columns:
+        return self._source.read(request.of(self._source_rows(request.rows)))
+
+    def where(self, row: int) -> str:
+        return self._source.where(int(self._source_rows(np.array([row]))[0]))
+
+    def lengths(self, rows: Ints) -> Ints:
+        return self._source.lengths(self._source_rows(rows))
+
+    def tokens(self, spans: Spans) -> Array:
+        return self._source.tokens(replace(spans, document=self._source_rows(spans.document)))
+
+
+class Slice(View):
+    """A range of rows, with these `fields` or with all.
+
+    A request can name only the fields in the schema, so the others are never computed.
+    """
+
+    def __init__(self, source: Reader, rows: range, fields: Sequence[str] = ()) -> None:
+        schema = {name: source.schema[name] for name in fields or source.schema}
+        # Slicing in a loop must not build a chain of views that outgrows the stack.
+        if isinstance(source, Slice):
+            outer, source = source._rows, source._source
+            first, step = outer.start + rows.start * outer.step, outer.step * rows.step
+            rows = range(first, first + len(rows) * step, step)
+        if len(rows) < 2:
+            rows = range(rows[0], rows[0] + 1) if rows else range(0)
+        self._rows: range = rows
+        super().__init__(source, len(rows), self._in_source)
+        self.schema = schema
+
+    def _in_source(self, rows: Ints) -> Ints:
+        return self._rows.start + rows * self._rows.step
+
+    def tape(self) -> Tape | None:
+        whole = self._source.tape() if self._rows.step == 1 else None
+        return whole and whole.slice(self._rows.start, self._rows.start + len(self))

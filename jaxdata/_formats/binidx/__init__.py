@@ -1,0 +1,1 @@
+"""Megatron's .bin and .idx pairs, and their dialects. docs/formats.md has the layout."""

@@ -1,0 +1,120 @@
+"""Writes a pair of files that Megatron reads."""
+
+import os
+from array import array
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxdata._base.arrays import Array, edges_of, first_misfit
+from jaxdata._base.errors import DataError
+from jaxdata._formats.binidx.header import HEADER, MAGIC, MEGATRON_DTYPES
+from jaxdata._storage.staging import StagedFile
+
+_CODES = {name: code for code, name in MEGATRON_DTYPES.items()}
+_WIDER = {"uint16": "<i4", "int32": "<i8"}
+_LONGEST_DOCUMENT = 2**31 - 1
+_TOKENS_AT_ONCE = 2**22
+
+
+def write(
+    prefix: str | os.PathLike[str], documents: Iterable[Any], *, dtype: DTypeLike | None = None
+) -> None:
+    """Writes documents to `prefix.bin` and `prefix.idx`, in Megatron's binidx format.
+
+    The files appear only once they are complete, and replace any that have those names.
+
+    Args:
+        prefix: The path, without `.bin` or `.idx`. Missing folders are made.
+        documents: Sequences of integers, `bytes`, or rows with `tokens`. They are read once, so a
+            generator will do. No end token is added.
+        dtype: An integer type that Megatron reads. By default, the first of uint16, int32 and
+            int64 that holds every token.
+    """
+    stored = _storage_dtype("uint16" if dtype is None else dtype)
+    path = os.path.expanduser(os.fspath(prefix))
+    if not os.path.basename(path):
+        raise ValueError(f"The prefix {path!r} has no file name. Add one: '{path}shard_0'.")
+    path = os.path.abspath(path)
+    lengths = array("i")
+    with StagedFile(path + ".bin") as data, StagedFile(path + ".idx") as index:
+        for number, document in enumerate(documents):
+            name = f"Document {number:,} for {path}"
+            tokens = _tokens_of(document, name)
+            while (misfit := first_misfit(tokens, stored)) is not None:
+                if dtype is not None or stored.name not in _WIDER:
+                    raise DataError(
+                        f"{name} has the token {tokens[misfit]:,} at position {misfit:,}, which"
+                        f" doesn't fit {stored}. Check the ids, or use a wider dtype."
+                    )
+                stored = _widen(data.stream, stored)
+            data.stream.write(np.ascontiguousarray(tokens, stored).data)
+            lengths.append(len(tokens))
+        _write_index(index.stream, np.array(lengths, "<i4"), stored)
+        data.finish()
+        index.finish()
+        # A crash between the renames must not leave new tokens under an old index.
+        with suppress(FileNotFoundError):
+            os.unlink(path + ".idx")
+        data.publish()
+        index.publish()
+
+
+def _storage_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    found = np.dtype(dtype)
+    if found.name not in _CODES:
+        raise ValueError(
+            f"Megatron doesn't read tokens of dtype {found}. Use one of {', '.join(_CODES)}."
+        )
+    return found.newbyteorder("<")
+
+
+def _tokens_of(document: Any, name: str) -> Array:
+    if isinstance(document, Mapping):
+        if "tokens" not in document or "loss_mask" in document:
+            raise DataError(
+                f"{name} has the fields {list(document)}, but binidx holds `tokens` and no mask."
+                " Pass just the token ids of each row."
+            )
+        document = document["tokens"]
+    if isinstance(document, bytes):
+        document = memoryview(document)
+    try:
+        tokens = np.asarray(document)
+    except ValueError:  # Nested lists of different lengths.
+        tokens = np.asarray(None)
+    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+        raise DataError(
+            f"{name} is {document!r:.60}, not a flat sequence of integers within 64 bits. Pass"
+            " one sequence of token ids for each document, as in [[5, 6, 7], [8, 9]]."
+        )
+    if len(tokens) > _LONGEST_DOCUMENT:
+        raise DataError(
+            f"{name} has {len(tokens):,} tokens, but binidx records at most"
+            f" {_LONGEST_DOCUMENT:,}. Cut it into several documents."
+        )
+    return tokens
+
+
+def _widen(stream: BinaryIO, narrow: np.dtype[Any]) -> np.dtype[Any]:
+    """Rewrites the tokens so far in the next wider dtype: last first, so it can work in place."""
+    wide = np.dtype(_WIDER[narrow.name])
+    count = stream.tell() // narrow.itemsize
+    for start in reversed(range(0, count, _TOKENS_AT_ONCE)):
+        stream.seek(start * narrow.itemsize)
+        raw = stream.read(min(_TOKENS_AT_ONCE, count - start) * narrow.itemsize)
+        stream.seek(start * wide.itemsize)
+        stream.write(np.frombuffer(raw, narrow).astype(wide).data)
+    stream.seek(count * wide.itemsize)
+    return wide
+
+
+def _write_index(stream: BinaryIO, lengths: Array, dtype: np.dtype[Any]) -> None:
+    count = len(lengths)
+    stream.write(HEADER.pack(MAGIC, 1, _CODES[dtype.name], count, count + 1))
+    stream.write(lengths.data)
+    stream.write((edges_of(lengths)[:-1] * dtype.itemsize).astype("<i8", copy=False).data)
+    stream.write(np.arange(count + 1, dtype="<i8").data)

@@ -1,0 +1,1 @@
+"""From a step to arrays on devices. Imports base, order and datasets, and JAX lazily."""

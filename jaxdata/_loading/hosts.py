@@ -1,0 +1,41 @@
+"""The one collective: do all processes have the same loader?"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxdata._base.errors import DataError
+from jaxdata._loading.state import Digests, describe_part, digest
+from jaxdata._order.passes import Pass
+
+
+def check_hosts(order: Pass, data: Digests) -> None:
+    from jax.experimental.multihost_utils import process_allgather
+
+    # Every process must send the same number of words, whichever steps its dataset has.
+    parts: Mapping[str, Any] = {
+        describe_part("files"): data.get("files"),
+        describe_part("sample"): data.get("sample"),
+        "the steps that built the dataset, or their arguments": {
+            name: value for name, value in data.items() if name not in ("files", "sample")
+        },
+        "batch_size": order.ramp.stages,
+        "shuffle": order.shuffle,
+        "seed": order.seed,
+        "epochs": [order.first_epoch, order.epochs],
+        "last": order.last,
+    }
+    mine = np.frombuffer(bytes.fromhex("".join(map(digest, parts.values()))), "<u4")
+    everyone = np.asarray(process_allgather(mine)).reshape(-1, len(parts), 2)
+    differs = (everyone != everyone[0]).any(axis=2)
+    found = [
+        f"{name}, on process {', '.join(map(str, np.flatnonzero(column)[:8]))}"
+        for name, column in zip(parts, differs.T, strict=True)
+        if column.any()
+    ]
+    if found:
+        raise DataError(
+            f"The processes would load different batches. These differ from process 0's:"
+            f" {'; '.join(found)}. Give every process the same files and the same arguments."
+        )

@@ -1,0 +1,144 @@
+"""One pass over a loader."""
+
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from jaxdata._loading.assembly import Assembler
+from jaxdata._loading.batches import Batches
+from jaxdata._loading.placement import Batch
+from jaxdata._loading.prefetch import Prefetcher
+from jaxdata._loading.state import Digests, State, make_state, resume_point
+
+# The garbage collector may interrupt code that holds a lock which the threads need, so a dropped
+# iterator can't wait for them without limit.
+_PATIENCE_WHEN_DROPPED = 2.0
+
+
+class Progress(NamedTuple):
+    """The rows of the pass served so far, over all processes, and its total (None if endless)."""
+
+    items_processed: int
+    items_total: int | None
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The batches that an iterator has served, and the time its consumer spent waiting for them."""
+
+    batches: int
+    wait_seconds: float
+
+
+class LoaderIterator:
+    """A pass over a `Loader` that prefetches in the background. Get one from `loader.iter()`.
+
+    Its threads end with the pass, on an error, on `close`, and when it is dropped. After an error
+    or Ctrl-C it stays at the step that failed, and `next` tries that step again.
+    """
+
+    def __init__(
+        self, batches: Batches, data: Digests, step: int, prefetch: int, threads: int
+    ) -> None:
+        self._data, self._prefetch, self._threads = data, prefetch, threads
+        self._served, self._waited = 0, 0.0
+        # Re-entrant, for a signal handler that closes the iterator in the middle of `next`.
+        self._lock = threading.RLock()
+        self._prefetcher: Prefetcher[Batch] | None = None
+        self._seek(batches, step)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        return self._advance()[1]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LoaderIterator at step {self._step:,}{', closed' * self._closed}>"
+
+    @property
+    def step(self) -> int:
+        """The step of the next batch."""
+        return self._step
+
+    def with_steps(self) -> Iterator[tuple[int, Batch]]:
+        """The rest of the pass, as `(step, batch)` pairs."""
+        return iter(self._advance, None)
+
+    def progress(self) -> Progress:
+        """The rows served and the rows in the pass. Padding counts in neither."""
+        order = self._batches.order
+        return Progress(order.position(self._step), order.total_rows)
+
+    def stats(self) -> Stats:
+        """`batches` served and `wait_seconds` spent in `next`, since the iterator was made."""
+        return Stats(self._served, self._waited)
+
+    def get_state(self) -> State:
+        """The place just before the next batch: small, JSON, and the same on every process."""
+        return make_state(self._batches.order, self._data, self._step)
+
+    def set_state(self, state: Mapping[str, Any], *, check: bool = True) -> None:
+        """Moves to a saved place. If the state is refused, the iterator stays where it was."""
+        first_epoch, step = resume_point(state, self._batches.order, self._data, check)
+        self._seek(self._batches.from_epoch(first_epoch), step)
+
+    def reset(self) -> None:
+        """Begins the next pass, at step 0, with the epochs that follow this pass's."""
+        self._seek(self._batches.from_epoch(self._batches.order.epoch_after(self._step)), 0)
+
+    def close(self) -> None:
+        """Ends the threads and frees the prefetched batches. The state can still be read."""
+        with self._lock:
+            self._closed = True
+            self._stop()
+
+    def _seek(self, batches: Batches, step: int) -> None:
+        batches.check_from(step)
+        with self._lock:
+            self._stop()
+            self._batches, self._step, self._closed = batches, step, False
+            self._start()
+
+    def _advance(self) -> tuple[int, Batch]:
+        began = time.perf_counter()
+        with self._lock:
+            step, end = self._step, self._batches.order.num_steps
+            if step == end:
+                raise StopIteration
+            if self._closed:
+                raise ValueError(
+                    "This iterator is closed. Carry on with loader.iter(state=it.get_state())."
+                )
+            try:
+                batch = (self._prefetcher or self._start()).take(step)
+                if step + 1 == end:
+                    self._stop()
+            except BaseException:
+                self._stop()
+                raise
+            self._waited += time.perf_counter() - began
+            # Last, so that an interruption is all but sure to find the step not yet taken.
+            self._served, self._step = self._served + 1, step + 1
+            return step, batch
+
+    def _start(self) -> Prefetcher[Batch]:
+        work, end = Assembler(self._batches, self._prefetch), self._batches.order.num_steps
+        self._prefetcher = Prefetcher(work, self._step, end, self._prefetch, self._threads)
+        self._when_dropped = weakref.finalize(self, self._prefetcher.stop, _PATIENCE_WHEN_DROPPED)
+        return self._prefetcher
+
+    def _stop(self) -> None:
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher:
+            self._when_dropped.detach()
+            prefetcher.stop()

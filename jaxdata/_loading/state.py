@@ -1,0 +1,154 @@
+"""The saved state: what it holds, and whether it belongs to a loader. See docs/order.md."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdata._base.arguments import flag, integer, seed_value
+from jaxdata._base.errors import StateError
+from jaxdata._datasets.recipe import Recipe
+from jaxdata._order.passes import MOST_EPOCHS, Pass
+from jaxdata._order.ramp import Ramp
+
+State = dict[str, Any]
+Digests = Mapping[str, str]
+
+_VERSION = 1
+_OVERRIDE = "To resume at that step all the same, pass check=False."
+_PARTS = {
+    "steps": "the chain of steps that built the dataset",
+    "files": "the data files (their number, order, or counts of documents and tokens)",
+    "sample": "the tokens sampled from the data files",
+    "select": "the fields kept by select or drop",
+    "shuffle": "the seed of the dataset's shuffle",
+}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:16]
+
+
+def data_digests(recipe: Recipe) -> Digests:
+    """A digest for each kind of part, so that their number doesn't grow with the dataset."""
+    parts: defaultdict[str, list[Any]] = defaultdict(list)
+    for step in recipe.steps():
+        parts["steps"].append([step.name, len(step.inputs)])
+        if step.files:
+            parts["files"].append(step.files.counts())
+            parts["sample"].append(step.files.sample())
+        if step.arguments:
+            parts[step.name].append(step.arguments)
+    return {name: digest(values) for name, values in parts.items()}
+
+
+def describe_part(name: str) -> str:
+    return _PARTS.get(name, f"the arguments of {name}")
+
+
+def make_state(order: Pass, data: Digests, step: int) -> State:
+    return {
+        "version": _VERSION,
+        "first_epoch": order.first_epoch,
+        "step": step,
+        "row": order.position(step),
+        "batch_sizes": [list(stage) for stage in order.past(step)],
+        "shuffle": order.shuffle,
+        "seed": order.seed,
+        "last": order.last,
+        "data": dict(data),
+    }
+
+
+def resume_point(state: Any, order: Pass, data: Digests, check: bool) -> tuple[int, int]:
+    """The first epoch and the step that a state names, if this pass can carry on from it."""
+    saved = _parsed(state)
+    step, row = saved["step"], saved["row"]
+    if flag("check", check):
+        _check_recipe(saved, order, data)
+        available = order.size * order.epochs if order.epochs else row
+        if row > available:
+            raise StateError(
+                f"The state is at step {step:,}, after {row:,} rows, but this loader's pass has"
+                f" only {available:,}. Give it at least the epochs that the saved run had."
+            )
+        _check_past(saved, order)
+    if step > order.num_steps:
+        raise StateError(
+            f"The state is at step {step:,}, but this loader's pass has {order.num_steps:,} steps."
+            " Give it more epochs."
+        )
+    return saved["first_epoch"], step
+
+
+def _parsed(state: Any) -> State:
+    """A state with plain Python values, whatever number types a checkpoint gave it."""
+    mend = "Pass the dict from get_state() whole and unchanged."
+    if not isinstance(state, Mapping):
+        raise StateError(f"A state is a dict, but this is {state!r:.60}. {mend}")
+    try:
+        version = integer("version", state["version"], least=1)
+        if version <= _VERSION:
+            saved: State = {
+                "first_epoch": integer("first_epoch", state["first_epoch"], most=MOST_EPOCHS),
+                "step": integer("step", state["step"]),
+                "row": integer("row", state["row"]),
+                "batch_sizes": [
+                    (integer("a stage's step", step), integer("a stage's size", size, least=1))
+                    for step, size in state["batch_sizes"]
+                ],
+                "shuffle": flag("shuffle", state["shuffle"]),
+                "seed": seed_value(state["seed"]),
+                "last": str(state["last"]),
+                "data": {str(name): str(value) for name, value in dict(state["data"]).items()},
+            }
+    except KeyError as error:
+        raise StateError(f"The state has no {error}, so it is not a whole one. {mend}") from None
+    except (TypeError, ValueError) as error:
+        raise StateError(f"The state is damaged: {str(error).rstrip('.')}. {mend}") from None
+    if version > _VERSION:
+        raise StateError(
+            f"The state has format version {version}, but this jaxdata reads up to {_VERSION}."
+            " Upgrade jaxdata."
+        )
+    return saved
+
+
+def _check_recipe(saved: State, order: Pass, data: Digests) -> None:
+    differences = [
+        f"{name} (it was {saved[name]!r}, and is now {getattr(order, name)!r})"
+        for name in ("shuffle", "seed", "last")
+        if saved[name] != getattr(order, name)
+    ]
+    parts = [
+        name for name in {**data, **saved["data"]} if data.get(name) != saved["data"].get(name)
+    ]
+    if "files" in parts and "sample" in parts:
+        parts.remove("sample")
+    differences += map(describe_part, parts)
+    if differences:
+        raise StateError(
+            f"The state was saved by a loader that differs in {'; and in '.join(differences)}."
+            f" Build the loader as it was. {_OVERRIDE}"
+        )
+
+
+def _check_past(saved: State, order: Pass) -> None:
+    step, past = saved["step"], saved["batch_sizes"]
+    firsts = [first for first, _ in past]
+    sound = firsts[:1] == [0] and firsts[-1] < step and past == Ramp(past).stages
+    if not (sound and Ramp(past).rows_before(step) == saved["row"]) and (step or saved["row"]):
+        raise StateError(
+            f"The state is damaged: its batch sizes {past} don't lead to row {saved['row']:,} at"
+            f" step {step:,}. To start at a step of your own choice, use loader.iter(step=...)."
+        )
+    if step <= order.num_steps and past == order.past(step):
+        return
+    later = [stage for stage in order.ramp.stages if stage[0] > step]
+    ramp = Ramp([*past, (step, order.ramp.size_at(step)), *later])
+    raise StateError(
+        f"The {step:,} steps before this state had batch_size {Ramp(past)}, counting any short last"
+        f" batch, but this loader has batch_size {order.ramp}, so rows would be repeated or lost."
+        f" Keep the past with a ramp: batch_size={dict(ramp.stages)}."
+    )

@@ -1,0 +1,1 @@
+"""The integer maths that decides every order, specified in docs/order.md. Imports base."""

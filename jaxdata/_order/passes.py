@@ -1,0 +1,78 @@
+"""A pass: which rows of a dataset each step holds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxdata._base.arrays import Ints
+from jaxdata._order.permutation import Permutation
+from jaxdata._order.ramp import Ramp
+
+# A position and an epoch number add up to no more than int64 holds.
+MOST_ROWS = MOST_EPOCHS = 2**62 - 1
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Epochs of `size` rows end to end, cut into batches. A *position* counts rows from its start.
+
+    Nothing here knows of hosts or devices, which is why they can't change the order.
+    """
+
+    size: int
+    ramp: Ramp
+    shuffle: bool
+    seed: int
+    epochs: int | None
+    last: str
+    first_epoch: int = 0
+
+    def __post_init__(self) -> None:
+        if self.size * (self.epochs or 1) > MOST_ROWS:
+            raise ValueError(f"{self.epochs:,} epochs are too many to count. Use epochs=None.")
+
+    @cached_property
+    def num_rows(self) -> int:
+        """The rows served. An endless pass stops only at `MOST_ROWS`."""
+        rows = MOST_ROWS if self.epochs is None else self.size * self.epochs
+        if self.epochs is None or self.last == "drop":
+            return self.ramp.rows_before(self.ramp.whole_steps(rows))
+        return rows
+
+    @property
+    def total_rows(self) -> int | None:
+        return None if self.epochs is None else self.num_rows
+
+    @cached_property
+    def num_steps(self) -> int:
+        return self.ramp.whole_steps(self.num_rows - 1) + 1 if self.num_rows else 0
+
+    def position(self, step: int) -> int:
+        """The rows served before `step`."""
+        return min(self.ramp.rows_before(step), self.num_rows)
+
+    def count(self, step: int) -> int:
+        """The rows of the dataset in a step's batch."""
+        return self.position(step + 1) - self.position(step)
+
+    def batch_size(self, step: int) -> int:
+        """The rows in a step's batch, padding included."""
+        return self.ramp.size_at(step) if self.last == "pad" else self.count(step)
+
+    def past(self, step: int) -> list[tuple[int, int]]:
+        """The stages that the steps before `step` went through, a short last batch among them."""
+        if not step:
+            return []
+        earlier = [stage for stage in self.ramp.stages if stage[0] < step - 1]
+        return Ramp([*earlier, (step - 1, self.count(step - 1))]).stages
+
+    def rows_at(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The row of the dataset at each position, and its epoch."""
+        laps, rows = divmod(positions, self.size)
+        epochs = laps + self.first_epoch
+        if self.shuffle:
+            rows = Permutation(self.size, "loader", self.seed)(rows, epochs)
+        return rows, epochs
+
+    def epoch_after(self, step: int) -> int:
+        """The first epoch of the next pass, if this one stops before `step`."""
+        return self.first_epoch + (self.epochs or max(1, -(-self.position(step) // self.size)))

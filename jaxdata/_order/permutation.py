@@ -1,0 +1,64 @@
+"""Seeded permutations that can be evaluated at any index, in constant memory."""
+
+from dataclasses import dataclass
+from math import isqrt
+
+import numpy as np
+
+from jaxdata._base.arrays import Ints
+from jaxdata._order.hashing import Words, hashed, seed_key
+
+# A Feistel network over a few values reaches some orders more often than others, however many
+# rounds it has, so short permutations sort hashes instead.
+_LONGEST_SORTED = 4096
+# Four and six rounds leave patterns between pairs of indices.
+_ROUNDS = 8
+_HASHES_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Permutation:
+    """An order of `range(size)` for each epoch."""
+
+    size: int
+    tag: str
+    seed: int
+
+    def __call__(self, indices: Ints, epochs: Ints | int = 0) -> Ints:
+        """The values at these indices, each in the order of its own epoch."""
+        if not len(indices):
+            return indices
+        distinct, which = np.unique(np.atleast_1d(epochs), return_inverse=True)
+        keys = hashed(hashed(seed_key(self.tag, self.seed), distinct), self.size)
+        permute = _sorted if self.size <= _LONGEST_SORTED else _feistel
+        return permute(self.size, keys, np.broadcast_to(which, indices.shape), indices)
+
+
+def _sorted(size: int, keys: Words, which: Ints, indices: Ints) -> Ints:
+    values = np.empty_like(indices)
+    step = _HASHES_AT_ONCE // size
+    for first in range(0, len(keys), step):
+        orders = hashed(keys[first : first + step, None], np.arange(size)).argsort(axis=1)
+        these = (first <= which) & (which < first + step)
+        values[these] = orders[which[these] - first, indices[these]]
+    return values
+
+
+def _feistel(size: int, keys: Words, which: Ints, indices: Ints) -> Ints:
+    height = isqrt(size - 1) + 1
+    width = -(-size // height)
+    round_keys = hashed(keys, np.arange(_ROUNDS)[:, None])
+    values = indices.astype(np.uint64)
+    walking = np.arange(len(values))
+    while len(walking):
+        left = values[walking] // np.uint64(width)
+        right = values[walking] - left * np.uint64(width)
+        sides = np.uint64(height), np.uint64(width)
+        for key in round_keys if len(keys) == 1 else round_keys[:, which[walking]]:
+            left += (hashed(key, right) >> np.uint64(32)) * sides[0] >> np.uint64(32)
+            # The sum modulo the side: the difference wraps, and loses, unless it is the answer.
+            left, right, sides = right, np.minimum(left, left - sides[0]), sides[::-1]
+        values[walking] = left * np.uint64(width) + right
+        # The rectangle is a little larger than `size`. Values beyond it go round again.
+        walking = walking[values[walking] >= size]
+    return values.view(np.int64)

@@ -1,0 +1,1 @@
+"""Bytes: finding, mapping, reading ahead and writing files. Imports base."""

@@ -1,0 +1,35 @@
+"""Lists folders and patterns in an order that is the same on every machine."""
+
+import glob
+import os
+import re
+
+from jaxdata._base.errors import DataError
+
+
+def natural_key(path: str) -> list[tuple[list[str | int], str]]:
+    """Sorts `s2` before `s10`, one folder level at a time, with ties by raw name."""
+    return [
+        ([int(run) if i % 2 else run for i, run in enumerate(re.split("([0-9]+)", name))], name)
+        for name in path.split(os.sep)
+    ]
+
+
+def is_pattern(path: str) -> bool:
+    return glob.escape(path) != path
+
+
+def matches(pattern: str) -> list[str]:
+    """What a pattern matches, in no order. `**` reaches into subfolders."""
+    return glob.glob(pattern, recursive=True)
+
+
+def files_in(folder: str) -> list[str]:
+    """The files directly in a folder, in no order, without the hidden ones."""
+    try:
+        with os.scandir(folder) as entries:
+            return [e.path for e in entries if not e.name.startswith(".") and not e.is_dir()]
+    except OSError as error:
+        raise DataError(
+            f"The folder {folder} can't be listed: {error.strerror}. Check its permissions."
+        ) from None

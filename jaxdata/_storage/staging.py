@@ -1,0 +1,37 @@
+"""Files that appear whole or not at all."""
+
+import os
+import uuid
+from contextlib import suppress
+from typing import Self
+
+
+class StagedFile:
+    """A hidden file beside `path`, removed on leaving the `with` block unless it was published."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        folder = os.path.dirname(path)
+        os.makedirs(folder, exist_ok=True)
+        self._hidden = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+        self.stream = open(self._hidden, "x+b")  # noqa: SIM115
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # On a full disk, closing fails again with the error that is already on its way.
+        with suppress(OSError):
+            self.stream.close()
+        with suppress(FileNotFoundError):
+            os.unlink(self._hidden)
+
+    def finish(self) -> None:
+        """Puts the bytes on disk."""
+        self.stream.flush()
+        os.fsync(self.stream.fileno())
+        self.stream.close()
+
+    def publish(self) -> None:
+        """Renames the finished file into place. A map of the file that it replaces stays whole."""
+        os.replace(self._hidden, self._path)
