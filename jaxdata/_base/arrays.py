@@ -10,7 +10,7 @@ Array = NDArray[Any]
 Ints = NDArray[np.int64]
 
 
-def edges_of(counts: Ints | Sequence[int]) -> Ints:
+def edges_of(counts: Array | Sequence[int]) -> Ints:
     """Where runs of these lengths begin when laid end to end, and where the last one ends."""
     edges = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=edges[1:])

@@ -2,17 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
 from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.spans import RowSpans, Spans
+from jaxdata._base.tokens import Runs
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 Column = Array | list[Any]
 Columns = dict[str, Column]
+
+Fetch = Callable[[int, int, Allocate], Columns]
+"""`fetch(i, j, allocate)` reads rows i up to j of a request, into memory that is theirs alone."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,11 @@ Schema = Mapping[str, Field]
 
 @dataclass(frozen=True)
 class Request:
-    """Rows to read, the epoch of each, the fields wanted, and where to get memory for them."""
+    """Rows to read, the epoch of each, and the fields wanted."""
 
     rows: Ints
     epochs: Ints
     fields: tuple[str, ...]
-    allocate: Allocate = np.empty
-
-    def of(self, rows: Ints) -> Self:
-        """The same request, as the dataset under a view numbers its rows."""
-        return replace(self, rows=rows)
 
 
 class Tape(Protocol):
@@ -49,8 +48,8 @@ class Tape(Protocol):
     def spans(self, starts: Ints, stops: Ints) -> RowSpans:
         """The documents in each non-empty range of offsets, a row for each range."""
 
-    def tokens(self, starts: Ints, stops: Ints) -> Array:
-        """The tokens in these ranges, end to end."""
+    def tokens(self, starts: Ints, stops: Ints) -> Runs:
+        """The tokens in these ranges."""
 
     def slice(self, start: int, stop: int) -> "Tape":
         """The tape of documents `start` up to `stop`."""
@@ -68,8 +67,13 @@ class Reader(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def read(self, request: Request) -> Columns:
-        """The columns asked for, in memory that nothing else refers to."""
+    def prepare(self, request: Request) -> Fetch:
+        """Finds the rows of a request, which may span many batches, but reads none of them."""
+
+    def read(self, rows: Ints) -> Columns:
+        """Every field of these rows, as they are in epoch 0."""
+        fetch = self.prepare(Request(rows, np.zeros_like(rows), tuple(self.schema)))
+        return fetch(0, len(rows), np.empty)
 
     @abstractmethod
     def where(self, row: int) -> str:
@@ -79,8 +83,8 @@ class Reader(ABC):
         """The number of tokens in each of these documents."""
         raise NotImplementedError
 
-    def tokens(self, spans: Spans) -> Array:
-        """The tokens of these spans, end to end."""
+    def tokens(self, spans: Spans) -> Runs:
+        """The tokens of these spans."""
         raise NotImplementedError
 
     def tape(self) -> Tape | None:

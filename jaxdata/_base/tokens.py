@@ -1,6 +1,7 @@
-"""Runs of tokens of different widths, joined and narrowed without changing a value."""
+"""Runs of tokens: found now, read later, and joined or narrowed without changing a value."""
 
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,52 @@ from numpy.typing import DTypeLike
 
 from jaxdata._base.arrays import Array, Ints, edges_of, expand, first_misfit, groups
 from jaxdata._base.errors import DataError
+
+Runs = Callable[[int, int], Array]
+"""Runs of tokens that have been found. `runs(i, j)` reads runs i up to j, end to end."""
+
+
+def grouped(runs: Runs, groups: Ints, count: int) -> Runs:
+    """`count` longer runs, where run i of `runs` is part of `groups[i]`, which never falls."""
+    edges = edges_of(np.bincount(groups, minlength=count))
+    return lambda i, j: runs(int(edges[i]), int(edges[j]))
+
+
+def separately(runs: Runs, sizes: Ints, i: int, j: int) -> list[Array]:
+    tokens = runs(i, j)
+    return [tokens[a:b] for a, b in pairwise(edges_of(sizes[i:j]).tolist())]
+
+
+def interleaved(
+    labels: Ints,
+    sizes: Ints,
+    dtype: np.dtype[Any],
+    find: Callable[[int, Ints], Runs],
+    where: Callable[[int], str],
+) -> Runs:
+    """Runs from several places: `find(label, numbers)` finds those that have one label."""
+    edges = edges_of(sizes)
+    parts = [(numbers, find(label, numbers)) for label, numbers in groups(labels)]
+
+    def read_part(out: Array, i: int, j: int, numbers: Ints, runs: Runs) -> None:
+        low, high = numbers.searchsorted((i, j)).tolist()
+        if low < high:
+            tokens, places = (
+                runs(low, high),
+                expand(edges[numbers[low:high]], sizes[numbers[low:high]]),
+            )
+            check_fit(
+                tokens, dtype, lambda k: where(int(edges.searchsorted(places[k], "right")) - 1)
+            )
+            out[places - edges[i]] = tokens
+
+    def read(i: int, j: int) -> Array:
+        out = np.empty(edges[j] - edges[i], dtype)
+        for numbers, runs in parts:
+            read_part(out, i, j, numbers, runs)
+        return out
+
+    return read
 
 
 def common_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
@@ -20,27 +67,6 @@ def check_fit(tokens: Array, dtype: DTypeLike, where: Callable[[int], str]) -> N
     """Refuses a token that `dtype` can't hold. `where` names the origin of `tokens[i]`."""
     if (i := first_misfit(tokens, dtype)) is not None:
         raise DataError(
-            f"{where(i)} holds the token {tokens[i]:,}, which doesn't fit {np.dtype(dtype)}."
-            " The file may be damaged, or may hold something other than token ids."
+            f"The token {tokens[i]:,} in {where(i)} doesn't fit {np.dtype(dtype)}. The file may be"
+            " damaged, or may hold something other than token ids."
         )
-
-
-def interleave(
-    labels: Ints,
-    sizes: Ints,
-    dtype: np.dtype[Any],
-    read: Callable[[int, Ints], Array],
-    where: Callable[[int], str],
-) -> Array:
-    """Runs of these `sizes` end to end, from `read(label, runs)` for the runs of each label."""
-    edges = edges_of(sizes)
-    tokens = np.empty(edges[-1], dtype)
-    for label, runs in groups(labels):
-        part, places = read(label, runs), expand(edges[runs], sizes[runs])
-
-        def origin(i: int, places: Ints = places) -> str:
-            return where(int(edges.searchsorted(places[i], "right")) - 1)
-
-        check_fit(part, dtype, origin)
-        tokens[places] = part
-    return tokens

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
-from jaxdata._base.arrays import Array, Ints, edges_of, expand, locate
-from jaxdata._base.reader import Columns, Field, Reader, Request, Tape
+from jaxdata._base.arrays import Ints, edges_of, expand, locate
+from jaxdata._base.reader import Fetch, Field, Reader, Request, Tape
 from jaxdata._base.spans import RowSpans, Spans
+from jaxdata._base.tokens import Runs, grouped, separately
 from jaxdata._formats.binidx.shards import Shards
 
 # Part of the state format.
@@ -27,10 +27,11 @@ class Corpus(Reader):
     def __len__(self) -> int:
         return int(self._document_edges[-1])
 
-    def read(self, request: Request) -> Columns:
+    def prepare(self, request: Request) -> Fetch:
         which, starts, stops = self._extents(request.rows)
-        tokens = self._shards.tokens(which, starts, stops - starts)
-        return {"tokens": [tokens[a:b] for a, b in pairwise(edges_of(stops - starts).tolist())]}
+        sizes = stops - starts
+        runs = self._shards.tokens(which, starts, sizes)
+        return lambda i, j, allocate: {"tokens": separately(runs, sizes, i, j)}
 
     def where(self, row: int) -> str:
         (which,), (document,) = locate(self._document_edges, np.array([row]))
@@ -40,7 +41,7 @@ class Corpus(Reader):
         _, starts, stops = self._extents(rows)
         return stops - starts
 
-    def tokens(self, spans: Spans) -> Array:
+    def tokens(self, spans: Spans) -> Runs:
         which, starts, _ = self._extents(spans.document)
         return self._shards.tokens(which, starts + spans.start, spans.sizes)
 
@@ -54,9 +55,9 @@ class Corpus(Reader):
         which, starts, _ = self._extents(np.array([document]))
         return int((self._token_edges[which] + starts)[0])
 
-    def tokens_between(self, starts: Ints, stops: Ints) -> Array:
-        _, which, starts, stops = self._by_shard(starts, stops)
-        return self._shards.tokens(which, starts, stops - starts)
+    def tokens_between(self, starts: Ints, stops: Ints) -> Runs:
+        ranges, which, begins, ends = self._by_shard(starts, stops)
+        return grouped(self._shards.tokens(which, begins, ends - begins), ranges, len(starts))
 
     def documents_between(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """For each document that a range touches: the range, and its number, offset and length."""
@@ -79,7 +80,7 @@ class Corpus(Reader):
             return [[], []]
         width = min(_SAMPLE_TOKENS, total)
         starts = _spread(total - width)
-        tokens = self.tokens_between(starts, starts + width)
+        tokens = self.tokens_between(starts, starts + width)(0, _SAMPLES)
         return [self.lengths(_spread(len(self) - 1)).tolist(), tokens.tolist()]
 
     def _extents(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
@@ -90,12 +91,9 @@ class Corpus(Reader):
     def _by_shard(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """Cuts ranges where shards end. Gives each piece's range, shard, start and stop in it."""
         edges = self._token_edges
-        first, within = locate(edges, starts)
-        ranges = np.arange(len(starts))
+        first = edges.searchsorted(starts, "right") - 1
         counts = edges.searchsorted(stops, "left") - first
-        if (counts == 1).all():
-            return ranges, first, within, within + (stops - starts)
-        ranges, which = ranges.repeat(counts), expand(first, counts)
+        ranges, which = np.arange(len(starts)).repeat(counts), expand(first, counts)
         starts = np.maximum(starts[ranges] - edges[which], 0)
         stops = np.minimum(stops[ranges], edges[which + 1]) - edges[which]
         filled = starts < stops
@@ -121,7 +119,7 @@ class _StoredTape:
         documents -= self.first_document
         return RowSpans.overlaps(rows, documents, offsets - starts[rows], lengths, stops - starts)
 
-    def tokens(self, starts: Ints, stops: Ints) -> Array:
+    def tokens(self, starts: Ints, stops: Ints) -> Runs:
         return self.corpus.tokens_between(starts + self.first_token, stops + self.first_token)
 
     def slice(self, start: int, stop: int) -> Tape:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata._base.arguments import choice, flag, integer, seed_value
 from jaxdata._base.arrays import Array, Ints
-from jaxdata._base.reader import Reader, Request, Tape
+from jaxdata._base.reader import Reader, Tape
 from jaxdata._datasets.indices import row_number, row_numbers
 from jaxdata._datasets.joined import Joined
 from jaxdata._datasets.recipe import Recipe
@@ -72,7 +72,9 @@ class Dataset:
 
     def read(self, indices: Indices | None = None) -> dict[str, Any]:
         """The columns of these rows, or of all: arrays, and lists of arrays for ragged fields."""
-        return self._read(row_numbers(slice(None) if indices is None else indices, len(self)))
+        return self._reader.read(
+            row_numbers(slice(None) if indices is None else indices, len(self))
+        )
 
     @property
     def num_tokens(self) -> int:
@@ -155,11 +157,8 @@ class Dataset:
             )
         return self._reader.tape() or LengthSums(self._reader)
 
-    def _read(self, rows: Ints) -> dict[str, Any]:
-        return self._reader.read(Request(rows, np.zeros_like(rows), tuple(self._reader.schema)))
-
     def _rows(self, rows: Ints) -> list[Row]:
-        columns = self._read(rows)
+        columns = self._reader.read(rows)
         # Copies, so that keeping one row doesn't keep all that were read with it.
         return [
             {name: column[i].copy() for name, column in columns.items()} for i in range(len(rows))

@@ -22,26 +22,39 @@ def training_schema(seq_len: int) -> Schema:
     }
 
 
-def fill_from_spans(out: Mapping[str, Array], spans: RowSpans, used: Ints, seq_len: int) -> None:
-    """Writes those of `SPAN_FIELDS` that `out` has. Spans tile the first `used` columns of rows."""
-    starts = spans.row * seq_len + spans.column
-    # Each span runs on to the next, over any padding, which is cleared at the end.
-    runs = np.diff(starts[1:], prepend=0, append=len(used) * seq_len)
-    # Most of the time goes on memory traffic, so repeat narrow values and widen them once.
-    narrow = np.min_scalar_type(seq_len)
-    if "segment_ids" in out:
-        numbers = np.arange(len(starts))
-        ids = 1 + numbers - np.maximum.accumulate(np.where(spans.column == 0, numbers, 0))
-        repeated = ids.astype(np.min_scalar_type(ids.max())).repeat(runs)
-        out["segment_ids"][:] = repeated.reshape(-1, seq_len)
-    if "positions" in out:
-        begun = spans.column.astype(narrow).repeat(runs).reshape(-1, seq_len)
-        out["positions"][:] = np.subtract(np.arange(seq_len, dtype=narrow), begun, out=begun)
-    if "loss_mask" in out:
-        out["loss_mask"].fill(True)
-        ends = spans.stop == spans.length
-        out["loss_mask"][spans.row[ends], (spans.column + spans.sizes - 1)[ends]] = False
-    if len(short := np.flatnonzero(used < seq_len)):
-        filled = np.arange(seq_len) < used[short, None]
-        for name in SPAN_FIELDS.intersection(out):
-            out[name][short] *= filled
+class SpanFields:
+    """The fields of rows whose first `used` columns, at least one, are tiled by these spans."""
+
+    def __init__(self, spans: RowSpans, used: Ints, seq_len: int) -> None:
+        self._used, self._seq_len = used, seq_len
+        self._padded = bool((used < seq_len).any())
+        rows = np.arange(len(used) + 1)
+        self._first_spans = spans.row.searchsorted(rows)
+        starts = spans.row * seq_len + spans.column
+        # Each span runs on to the next, over any padding, which is cleared at the end.
+        self._runs = np.diff(starts, append=len(used) * seq_len)
+        # The time goes on memory traffic, so narrow values are repeated, and widened once.
+        ids = 1 + np.arange(len(starts)) - self._first_spans[spans.row]
+        self._ids = ids.astype(np.min_scalar_type(ids.max(initial=0)))
+        self._columns = np.arange(seq_len, dtype=np.min_scalar_type(seq_len))
+        self._first_columns = spans.column.astype(self._columns.dtype)
+        self._document_ends = (starts + spans.sizes - 1)[spans.stop == spans.length]
+        self._first_ends = self._document_ends.searchsorted(rows * seq_len)
+
+    def fill(self, out: Mapping[str, Array], i: int, j: int) -> None:
+        """Writes rows i up to j into those of `SPAN_FIELDS` that `out` has."""
+        shape = j - i, self._seq_len
+        spans = slice(self._first_spans[i], self._first_spans[j])
+        if "segment_ids" in out:
+            out["segment_ids"][:] = self._ids[spans].repeat(self._runs[spans]).reshape(shape)
+        if "positions" in out:
+            firsts = self._first_columns[spans].repeat(self._runs[spans]).reshape(shape)
+            out["positions"][:] = np.subtract(self._columns, firsts, out=firsts)
+        if "loss_mask" in out:
+            ends = self._document_ends[self._first_ends[i] : self._first_ends[j]]
+            out["loss_mask"].fill(True)
+            out["loss_mask"].flat[ends - i * self._seq_len] = False
+        if self._padded:
+            short = np.flatnonzero(self._used[i:j] < self._seq_len)
+            for name in SPAN_FIELDS.intersection(out):
+                out[name][short] *= self._columns < self._used[i + short, None]

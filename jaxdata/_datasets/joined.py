@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 
-from jaxdata._base.arrays import Array, Ints, edges_of, groups, locate
-from jaxdata._base.reader import Columns, Field, Reader, Request
+from jaxdata._base.arrays import Ints, edges_of, groups, locate
+from jaxdata._base.reader import Allocate, Columns, Fetch, Field, Reader, Request
 from jaxdata._base.spans import Spans
-from jaxdata._base.tokens import common_dtype, interleave
+from jaxdata._base.tokens import Runs, common_dtype, interleaved, separately
 
 
 class Joined(Reader):
@@ -34,21 +33,33 @@ class Joined(Reader):
     def __len__(self) -> int:
         return int(self._edges[-1])
 
-    def read(self, request: Request) -> Columns:
+    def prepare(self, request: Request) -> Fetch:
         if "tokens" in self.schema:
             lengths = self.lengths(request.rows)
-            tokens = self.tokens(Spans(request.rows, np.zeros_like(lengths), lengths))
-            return {"tokens": [tokens[a:b] for a, b in pairwise(edges_of(lengths).tolist())]}
-        columns = {}
-        for name in request.fields:
-            field = self.schema[name]
-            columns[name] = request.allocate((len(request.rows), *(field.shape or ())), field.dtype)
+            runs = self.tokens(Spans(request.rows, np.zeros_like(lengths), lengths))
+            return lambda i, j, allocate: {"tokens": separately(runs, lengths, i, j)}
         which, rows = locate(self._edges, request.rows)
-        for part, these in groups(which):
-            asked = Request(rows[these], request.epochs[these], request.fields)
-            for name, column in self._parts[part].read(asked).items():
-                columns[name][these] = column
-        return dict(columns)
+        parts = [
+            (
+                these,
+                self._parts[part].prepare(
+                    Request(rows[these], request.epochs[these], request.fields)
+                ),
+            )
+            for part, these in groups(which)
+        ]
+
+        def fetch(i: int, j: int, allocate: Allocate) -> Columns:
+            fields = {name: self.schema[name] for name in request.fields}
+            out = {name: allocate((j - i, *(f.shape or ())), f.dtype) for name, f in fields.items()}
+            for these, fetch_part in parts:
+                low, high = these.searchsorted((i, j)).tolist()
+                if low < high:
+                    for name, column in fetch_part(low, high, np.empty).items():
+                        out[name][these[low:high] - i] = column
+            return dict(out)
+
+        return fetch
 
     def where(self, row: int) -> str:
         (part,), (within,) = locate(self._edges, np.array([row]))
@@ -61,10 +72,10 @@ class Joined(Reader):
             lengths[these] = self._parts[part].lengths(within[these])
         return lengths
 
-    def tokens(self, spans: Spans) -> Array:
+    def tokens(self, spans: Spans) -> Runs:
         which, documents = locate(self._edges, spans.document)
         within = replace(spans, document=documents)
-        return interleave(
+        return interleaved(
             which,
             spans.sizes,
             self.schema["tokens"].dtype,

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxdata._base.arrays import Array, Ints
-from jaxdata._base.reader import Columns, Reader, Request, Tape
+from jaxdata._base.arrays import Ints
+from jaxdata._base.reader import Fetch, Reader, Request, Tape
 from jaxdata._base.spans import Spans
+from jaxdata._base.tokens import Runs
 
 
 class View(Reader):
@@ -20,8 +21,8 @@ class View(Reader):
     def __len__(self) -> int:
         return self._size
 
-    def read(self, request: Request) -> Columns:
-        return self._source.read(request.of(self._source_rows(request.rows)))
+    def prepare(self, request: Request) -> Fetch:
+        return self._source.prepare(replace(request, rows=self._source_rows(request.rows)))
 
     def where(self, row: int) -> str:
         return self._source.where(int(self._source_rows(np.array([row]))[0]))
@@ -29,7 +30,7 @@ class View(Reader):
     def lengths(self, rows: Ints) -> Ints:
         return self._source.lengths(self._source_rows(rows))
 
-    def tokens(self, spans: Spans) -> Array:
+    def tokens(self, spans: Spans) -> Runs:
         return self._source.tokens(replace(spans, document=self._source_rows(spans.document)))
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from jaxdata._base.arrays import Array, Ints
-from jaxdata._base.reader import Columns, Reader, Request, Tape
+from jaxdata._base.reader import Allocate, Columns, Fetch, Reader, Request, Tape
 from jaxdata._base.spans import RowSpans
-from jaxdata._base.tokens import check_fit
-from jaxdata._datasets.fields import SPAN_FIELDS, fill_from_spans, training_schema
+from jaxdata._base.tokens import Runs, check_fit, grouped
+from jaxdata._datasets.fields import SPAN_FIELDS, SpanFields, training_schema
 from jaxdata._datasets.sums import LengthSums
 
 
@@ -30,27 +30,31 @@ class Windows(Reader):
     def __len__(self) -> int:
         return self._size
 
-    def read(self, request: Request) -> Columns:
+    def prepare(self, request: Request) -> Fetch:
         width = self._seq_len
-        shape = len(request.rows), width
-        out = {name: request.allocate(shape, self.schema[name].dtype) for name in request.fields}
-        if not len(request.rows):
-            return dict(out)
         starts = request.rows * width
         stops = np.minimum(starts + (width + 1), self._offsets.num_tokens)
-        spans = None
-        if not SPAN_FIELDS.isdisjoint(out):
-            if self._boundaries:
-                shown = spans = self._offsets.spans(starts, stops)
-            else:
-                shown = self._one_document(starts, stops)
-            fill_from_spans(out, shown.within(width), stops - starts, width)
-        if not SPAN_FIELDS.issuperset(out):
-            tokens = self._tokens(starts, stops, spans)
-            for name, shift in ("inputs", 0), ("targets", 1):
-                if name in out:
-                    out[name][:] = tokens[:, shift : shift + width]
-        return dict(out)
+        spans = fields = tokens = None
+        if not SPAN_FIELDS.isdisjoint(request.fields):
+            spans = self._offsets.spans(starts, stops) if self._boundaries else None
+            shown = spans or self._one_document(starts, stops)
+            fields = SpanFields(shown.within(width), stops - starts, width)
+        if not SPAN_FIELDS.issuperset(request.fields):
+            tokens = self._runs(starts, stops, spans)
+
+        def fetch(i: int, j: int, allocate: Allocate) -> Columns:
+            shape = j - i, width
+            out = {name: allocate(shape, self.schema[name].dtype) for name in request.fields}
+            if tokens:
+                rows = self._as_rows(tokens(i, j), starts[i:j], stops[i:j])
+                for name, shift in ("inputs", 0), ("targets", 1):
+                    if name in out:
+                        out[name][:] = rows[:, shift : shift + width]
+            if fields:
+                fields.fill(out, i, j)
+            return dict(out)
+
+        return fetch
 
     def where(self, row: int) -> str:
         return f"the window that starts in {self._holder(row * self._seq_len)}"
@@ -61,12 +65,14 @@ class Windows(Reader):
         lengths = zeros + self._offsets.num_tokens
         return RowSpans(zeros, starts, stops, lengths, np.arange(len(starts)), zeros)
 
-    def _tokens(self, starts: Ints, stops: Ints, spans: RowSpans | None) -> Array:
+    def _runs(self, starts: Ints, stops: Ints, spans: RowSpans | None) -> Runs:
+        if not isinstance(self._offsets, LengthSums):
+            return self._offsets.tokens(starts, stops)
+        spans = spans or self._offsets.spans(starts, stops)
+        return grouped(self._documents.tokens(spans), spans.row, len(starts))
+
+    def _as_rows(self, tokens: Array, starts: Ints, stops: Ints) -> Array:
         """A row of `seq_len + 1` tokens for each range, with zeros after a short one."""
-        if isinstance(self._offsets, LengthSums):
-            tokens = self._documents.tokens(spans or self._offsets.spans(starts, stops))
-        else:
-            tokens = self._offsets.tokens(starts, stops)
         width = self._seq_len + 1
         if len(tokens) < len(starts) * width:
             padded = np.zeros(len(starts) * width, tokens.dtype)

@@ -1,67 +1,113 @@
 """Builds the batch of a step: this process's rows, read into pooled buffers and placed."""
 
-from functools import lru_cache, partial
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
-from jaxdata._base.arrays import Array, Ints, first_misfit
+from jaxdata._base.arrays import Array, Ints, edges_of, first_misfit
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Column, Request
+from jaxdata._base.reader import Column, Fetch, Request
 from jaxdata._loading.batches import Batches
-from jaxdata._loading.placement import VALID, Batch
+from jaxdata._loading.placement import VALID, Batch, Share
 from jaxdata._loading.pool import BufferPool
-from jaxdata._order.passes import Pass
 
-# A call of the permutation costs as much as thousands of indices do, so many steps share one.
-_ROWS_AT_ONCE = 8192
+# Finding a batch's rows takes hundreds of small numpy calls, which cost more than copying its
+# tokens, so many steps are prepared at once: as many as take about this much processor time.
+# That bounds the delay and the memory for any kind of data, and never changes a batch.
+_SECONDS_AT_ONCE = 0.04
+_MOST_STEPS_AT_ONCE = 256
 
 
 class Assembler:
-    """A thread-safe function from steps to batches, for a caller `ahead` steps ahead of its use."""
+    """A thread-safe function from steps to batches, quickest when called in turn from `start`.
 
-    def __init__(self, batches: Batches, ahead: int) -> None:
-        self._batches, self._ahead = batches, ahead
+    `in_flight` is the number of batches that the caller holds or has under way at a time.
+    """
+
+    def __init__(self, batches: Batches, start: int, in_flight: int = 1) -> None:
+        self._batches, self._in_flight = batches, in_flight
         self._stage: _Stage | None = None
+        self._lock = threading.Lock()
+        self._prepared: dict[int, Callable[[], Batch]] = {}
+        self._next, self._at_once = start, 1
 
     def __call__(self, step: int) -> Batch:
-        stage = self._stage
-        if stage is None or stage.size != self._batches.order.batch_size(step):
-            stage = self._stage = _Stage(self._batches, step, self._ahead)
-        return stage.batch(step)
+        build = self._prepared.pop(step, None)
+        if build is None:
+            with self._lock:
+                while self._next <= step:
+                    self._prepare_more()
+                build = self._prepared.pop(step, None) or self._prepare(range(step, step + 1))[step]
+        return build()
+
+    def prepare_ahead(self) -> None:
+        """Prepares more steps before they are needed, unless another thread is at it."""
+        if len(self._prepared) < self._at_once and self._lock.acquire(blocking=False):
+            try:
+                self._prepare_more()
+            finally:
+                self._lock.release()
+
+    def _prepare_more(self) -> None:
+        steps = range(self._next, min(self._next + self._at_once, self._batches.order.num_steps))
+        if not steps:
+            return
+        self._next = steps.stop
+        began = time.thread_time()
+        # If one of these steps is at fault, it raises when it is prepared alone, in its turn.
+        with suppress(Exception):
+            self._prepared.update(self._prepare(steps))
+        if (spent := time.thread_time() - began) < _SECONDS_AT_ONCE / 2:
+            self._at_once = min(2 * self._at_once, _MOST_STEPS_AT_ONCE)
+        elif spent > _SECONDS_AT_ONCE * 1.5:
+            self._at_once = max(self._at_once // 2, 1)
+
+    def _prepare(self, steps: range) -> dict[int, Callable[[], Batch]]:
+        order, reader = self._batches.order, self._batches.reader
+        stages, positions = [], []
+        for step in steps:
+            if self._stage is None or self._stage.size != order.batch_size(step):
+                self._stage = _Stage(self._batches, step, self._in_flight)
+            slots = self._stage.share.slots
+            stages.append(self._stage)
+            positions.append(order.position(step) + slots[slots < order.count(step)])
+        rows, epochs = order.rows_at(np.concatenate(positions))
+        fetch = reader.prepare(Request(rows, epochs, tuple(reader.schema)))
+        edges = edges_of([len(each) for each in positions]).tolist()
+        return {
+            step: partial(stage.build, fetch, rows[i:j], i, j)
+            for step, stage, i, j in zip(steps, stages, edges, edges[1:], strict=False)
+        }
 
 
 class _Stage:
     """Builds the batches that have the same size as the one at `step`."""
 
-    def __init__(self, batches: Batches, step: int, ahead: int) -> None:
-        self._reader, self._shapes, self._order = batches.reader, batches.shapes, batches.order
-        self.size = self._order.batch_size(step)
-        self._share = batches.share(step)
+    def __init__(self, batches: Batches, step: int, in_flight: int) -> None:
+        self._reader, self._shapes = batches.reader, batches.shapes
+        self.size = batches.order.batch_size(step)
+        self.share: Share = batches.share(step)
         self._dtypes = {
             name: batches.placement.dtype(field.dtype)
             for name, field in self._reader.schema.items()
         }
-        # The consumer holds one batch, and JAX is a little late to let go of the one before.
-        self._pool = BufferPool(spare=(ahead + 2) * len(self._shapes))
-        slots = self._share.slots
-        self._steps_at_once = 1 + _ROWS_AT_ONCE // (len(slots) + 1) if ahead else 1
-        offsets = np.arange(self._steps_at_once)[:, None] * self.size + slots
-        self._rows_from = lru_cache(maxsize=2)(partial(_rows_from, self._order, offsets))
+        # JAX is a little late to let go of a batch.
+        self._pool = BufferPool(spare=(in_flight + 2) * len(self._shapes))
 
-    def batch(self, step: int) -> Batch:
-        slots, nth = self._share.slots, step % self._steps_at_once
-        rows, epochs = self._rows_from(self._order.position(step) - nth * self.size)
-        real = slots.searchsorted(self._order.count(step))
-        rows, epochs = rows[nth, :real], epochs[nth, :real]
-        read = self._reader.read(Request(rows, epochs, tuple(self._dtypes), self._pool.allocate))
+    def build(self, fetch: Fetch, rows: Ints, i: int, j: int) -> Batch:
+        read = fetch(i, j, self._pool.allocate)
         columns = {name: self._fitted(name, read[name], rows) for name in self._dtypes}
         if VALID in self._shapes:
-            columns[VALID] = np.arange(len(slots)) < real
-        return self._share.put(columns)
+            columns[VALID] = np.arange(len(self.share.slots)) < len(rows)
+        return self.share.put(columns)
 
     def _fitted(self, name: str, column: Column, rows: Ints) -> Array:
         """A column as one array of the batch's dtype, with zeros in the slots after its rows."""
-        shape, dtype = (len(self._share.slots), *self._shapes[name]), self._dtypes[name]
+        shape, dtype = (len(self.share.slots), *self._shapes[name]), self._dtypes[name]
         if isinstance(column, list):
             column = self._stacked(name, column, rows)
         elif column.shape == shape and column.dtype == dtype:
@@ -91,9 +137,3 @@ class _Stage:
 
     def _describe(self, row: int) -> str:
         return f"row {row:,} ({self._reader.where(row)})"
-
-
-def _rows_from(order: Pass, offsets: Ints, start: int) -> tuple[Ints, Ints]:
-    # Some of these steps may lie outside the pass, or in another stage. Nothing reads those.
-    rows, epochs = order.rows_at((start + offsets.ravel()).clip(0, order.num_rows - 1))
-    return rows.reshape(offsets.shape), epochs.reshape(offsets.shape)

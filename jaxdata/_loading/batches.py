@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxdata._base.reader import Reader, Request
+from jaxdata._base.reader import Reader
 from jaxdata._loading.placement import VALID, Placement, Shapes, Share, UnevenBatchError
 from jaxdata._order.passes import Pass
 
@@ -16,8 +16,7 @@ def row_shapes(reader: Reader, last: str) -> Shapes:
     for name, field in reader.schema.items():
         shapes[name] = field.shape or ()
         if field.shape is None and len(reader):
-            zero = np.zeros(1, np.int64)
-            shapes[name] = reader.read(Request(zero, zero, (name,)))[name][0].shape
+            shapes[name] = reader.read(np.zeros(1, np.int64))[name][0].shape
     return shapes | ({VALID: ()} if last == "pad" else {})
 
 

@@ -1,5 +1,6 @@
 """One pass over a loader."""
 
+import os
 import threading
 import time
 import weakref
@@ -47,7 +48,7 @@ class LoaderIterator:
         self._served, self._waited = 0, 0.0
         # Re-entrant, for a signal handler that closes the iterator in the middle of `next`.
         self._lock = threading.RLock()
-        self._prefetcher: Prefetcher[Batch] | None = None
+        self._prefetcher: Prefetcher | None = None
         self._seek(batches, step)
 
     def __iter__(self) -> Self:
@@ -120,6 +121,8 @@ class LoaderIterator:
                     "This iterator is closed. Carry on with loader.iter(state=it.get_state())."
                 )
             try:
+                if self._prefetcher and self._prefetcher.process != os.getpid():
+                    self._stop()  # A fork leaves the threads behind, and perhaps a lock held.
                 batch = (self._prefetcher or self._start()).take(step)
                 if step + 1 == end:
                     self._stop()
@@ -131,9 +134,10 @@ class LoaderIterator:
             self._served, self._step = self._served + 1, step + 1
             return step, batch
 
-    def _start(self) -> Prefetcher[Batch]:
-        work, end = Assembler(self._batches, self._prefetch), self._batches.order.num_steps
-        self._prefetcher = Prefetcher(work, self._step, end, self._prefetch, self._threads)
+    def _start(self) -> Prefetcher:
+        work = Assembler(self._batches, self._step, in_flight=self._prefetch + 1)
+        steps = range(self._step, self._batches.order.num_steps)
+        self._prefetcher = Prefetcher(work, steps, self._prefetch, self._threads)
         self._when_dropped = weakref.finalize(self, self._prefetcher.stop, _PATIENCE_WHEN_DROPPED)
         return self._prefetcher
 

@@ -100,7 +100,8 @@ class Loader:
 
     def __getitem__(self, step: int) -> Batch:
         """The batch at a step, as quick for any step as for the first."""
-        return Assembler(self._batches, ahead=0)(self._batch_step(step))
+        step = self._batch_step(step)
+        return Assembler(self._batches, step)(step)
 
     def __iter__(self) -> LoaderIterator:
         return self._iterate(0, None, check=True)

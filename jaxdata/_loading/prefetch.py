@@ -1,49 +1,48 @@
-"""Threads that compute the steps ahead of the one in use."""
+"""Threads that build the batches ahead of the one in use."""
 
 import atexit
 import os
 import threading
 import weakref
-from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
 
-T = TypeVar("T")
+from jaxdata._loading.assembly import Assembler
+from jaxdata._loading.placement import Batch
 
-_running: "weakref.WeakSet[Prefetcher[Any]]" = weakref.WeakSet()
+_running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 _exiting = threading.Event()
 
 
-class _Job(Generic[T]):
+class _Job:
     def __init__(self, step: int) -> None:
         self.step = step
-        self.results: list[T] = []
+        self.batch: Batch | None = None
         self.error: BaseException | None = None
         # A bare lock, because Ctrl-C can't leave one half way through a wait.
         self.unfinished = threading.Lock()
         self.unfinished.acquire()
 
 
-class Prefetcher(Generic[T]):
-    """Computes `work(step)` for up to `depth` steps ahead, below `end`.
+class Prefetcher:
+    """Builds the batches of some steps, up to `depth` ahead of the one last taken.
 
-    Without threads (`depth` is 0, or they were stopped, or this is a forked child), `take` does
-    the work itself. So whatever happens to the threads, a step gives the same result.
+    Without threads (`depth` is 0, or they were stopped), `take` does the work itself. So whatever
+    happens to the threads, a step gives the same result.
     """
 
-    def __init__(self, work: Callable[[int], T], start: int, end: int, depth: int, threads: int):
-        self._work, self._end, self._depth = work, end, depth
-        self._next = start
-        self._jobs: dict[int, _Job[T]] = {}
-        self._queue: SimpleQueue[_Job[T] | None] = SimpleQueue()
+    def __init__(self, work: Assembler, steps: range, depth: int, threads: int) -> None:
+        self._work, self._depth = work, depth
+        self._next, self._end = steps.start, steps.stop
+        self._jobs: dict[int, _Job] = {}
+        self._queue: SimpleQueue[_Job | None] = SimpleQueue()
         self._stopped = False
-        self._process = os.getpid()
+        self.process = os.getpid()
         self._threads: list[threading.Thread] = []
         # Hooks run last first. Moving ours to the end stops the threads before JAX shuts down.
         atexit.unregister(_stop_all)
         atexit.register(_stop_all)
         _running.add(self)
-        for _ in range(0 if _exiting.is_set() else min(threads, depth, end - start)):
+        for _ in range(0 if _exiting.is_set() else min(threads, depth, len(steps))):
             thread = threading.Thread(target=self._serve, name="jaxdata-prefetch", daemon=True)
             try:
                 thread.start()
@@ -51,17 +50,17 @@ class Prefetcher(Generic[T]):
                 break
             self._threads.append(thread)
         if self._active():
-            self._submit(start + depth)
+            self._submit(steps.start + depth)
 
-    def take(self, step: int) -> T:
-        """The result of a step, or its error. Steps must be taken in order."""
+    def take(self, step: int) -> Batch:
+        """The batch of a step, or its error. Steps must be taken in order."""
         if self._active() and (job := self._jobs.pop(step, None)):
             job.unfinished.acquire()
             if job.error:
                 raise job.error
-            if job.results:
+            if job.batch:
                 self._submit(step + 1 + self._depth)
-                return job.results.pop()
+                return job.batch
         return self._work(step)
 
     def stop(self, patience: float | None = None) -> None:
@@ -76,7 +75,7 @@ class Prefetcher(Generic[T]):
         self._jobs.clear()
 
     def _active(self) -> bool:
-        return bool(self._threads) and not self._stopped and self._process == os.getpid()
+        return bool(self._threads) and not self._stopped
 
     def _submit(self, until: int) -> None:
         while self._next < min(until, self._end):
@@ -88,10 +87,13 @@ class Prefetcher(Generic[T]):
         while job := self._queue.get():
             try:
                 if not self._stopped:
-                    job.results.append(self._work(job.step))
+                    job.batch = self._work(job.step)
             except BaseException as error:
                 job.error = error
             job.unfinished.release()
+            del job  # An idle thread must not keep a batch alive.
+            if not self._stopped:
+                self._work.prepare_ahead()
 
 
 def _stop_all() -> None:

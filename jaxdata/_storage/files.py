@@ -78,6 +78,7 @@ class File:
         """The file's bytes, which stay mapped for as long as the buffer is referred to."""
         buffer = self._map
         if buffer is None:
+            self.check_unchanged()
             try:
                 # Unlike Python's mmap, this keeps no descriptor open.
                 with pa.memory_map(os.fsencode(self.path)) as source:

@@ -5,12 +5,10 @@ read from them all. That array also covers whatever lies between the maps: it ne
 module, and every address is held to its own file first.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
-import pyarrow as pa
 
 from jaxdata._base.arrays import Array, Ints, edges_of, expand
 from jaxdata._storage import readahead
@@ -20,85 +18,121 @@ MOST_FILES_AT_ONCE = 4096
 
 # Ranges of mixed sizes are copied in equal pieces, the largest of these that fits.
 _PIECES = (4096, 512, 64, 8, 1)
-# Wider items could take the size of an array over the whole address space past int64.
-_WIDEST_ITEM = 2**15
+# Wider rows could take the size of an array over the whole address space past int64.
+_WIDEST_ROW = 2**15
 
 
-class _Memory:
-    """The addresses from the first of some maps to the last. Keeps them mapped."""
+class Maps:
+    """Keeps some files mapped, as one stretch of memory. Read inside a `with` block.
 
-    def __init__(self, maps: list[pa.Buffer]) -> None:
-        self._maps = maps
-        self.start = min(each.address for each in maps)
-        size = max(each.address + each.size for each in maps) - self.start
+    A file that was cut would give SIGBUS or zeros, so each is checked on the way in and out.
+    """
+
+    def __init__(self, files: Sequence[File], which: Ints) -> None:
+        self._numbers = sorted(set(which.tolist()))
+        self._files = [files[number] for number in self._numbers]
+        self._maps = [file.map() for file in self._files]
+        self._addresses = [each.address for each in self._maps]
+        self._address = min(self._addresses)
+        size = max(each.address + each.size for each in self._maps) - self._address
         self.__array_interface__ = {
             "version": 3,
-            "data": (self.start, True),
+            "data": (self._address, True),
             "shape": (size,),
             "typestr": "|u1",
         }
 
+    def __enter__(self) -> Self:
+        for file in self._files:
+            file.check_unchanged()
+        return self
 
-@dataclass(frozen=True)
-class Lanes:
-    """A mapped file for each *lane*: each place on the last axis of the offsets to be read."""
+    def __exit__(self, *exception: object) -> None:
+        self.__enter__()
 
-    _memory: _Memory
-    _starts: Ints
-    _sizes: Ints
+    def arrays(self, which: Ints, offsets: Ints, dtype: str) -> Callable[[Ints], Array]:
+        """Indexes arrays, aligned or not, that begin at these byte offsets of these files.
 
-    def take(self, lanes: Ints) -> "Lanes":
-        return replace(self, _starts=self._starts[lanes], _sizes=self._sizes[lanes])
+        The last axis of an index runs over the arrays. One that leads outside its file reads the
+        file's last bytes instead.
+        """
+        numbers = _at_every_byte(np.asarray(self), dtype)
+        width = numbers.itemsize
+        sizes = np.array([file.size for file in self._files])[np.searchsorted(self._numbers, which)]
+        offsets = np.minimum(offsets, sizes - width)
+        starts = self._places(which, offsets)
+        last = ((sizes - offsets) // width - 1).view(np.uint64)
 
-    def numbers(self, offsets: Ints, dtype: str) -> Array:
-        """The number at each byte offset. An offset outside its file reads the file's last one."""
-        last = (self._sizes - np.dtype(dtype).itemsize).view(np.uint64)
-        inside = np.minimum(offsets.view(np.uint64), last).view(np.int64)
-        return _at_every_byte(np.asarray(self._memory), dtype)[self._starts + inside]
+        def take(index: Ints) -> Array:
+            return numbers[starts + width * np.minimum(index.view(np.uint64), last).view(np.int64)]
 
-    def ranges(self, offsets: Ints, sizes: Ints) -> Array:
-        """The bytes of a non-empty range in each lane, end to end."""
-        if ((offsets < 0) | (sizes <= 0) | (sizes > self._sizes - offsets)).any():
+        return take
+
+    def _places(self, which: Ints, offsets: Ints) -> Ints:
+        if len(self._files) == 1:
+            return offsets
+        starts = np.array(self._addresses) - self._address
+        return starts[np.searchsorted(self._numbers, which)] + offsets
+
+
+class Ranges:
+    """Non-empty ranges of bytes in `files[which]`, to be read some at a time."""
+
+    def __init__(self, files: Sequence[File], which: Ints, offsets: Ints, sizes: Ints) -> None:
+        self._files, self._which, self._offsets, self._sizes = files, which, offsets, sizes
+        numbers, places = np.unique(which, return_inverse=True)
+        limits = np.array([files[number].size for number in numbers.tolist()], np.int64)[places]
+        if ((offsets < 0) | (sizes <= 0) | (sizes > limits - offsets)).any():
             raise IndexError("A range lies outside its file.")
-        starts = self._starts + offsets
-        readahead.fetch(self._memory.start + starts, sizes)
-        if sizes[0] <= _WIDEST_ITEM and (sizes == sizes[0]).all():
-            return self._pieces(starts, sizes[0]).view(np.uint8).reshape(-1)
-        edges = edges_of(sizes)
-        out = np.empty(edges[-1], np.uint8)
-        left = np.arange(len(sizes))
-        for piece in _PIECES:
-            fits = sizes[left] >= piece
-            these, left = left[fits], left[~fits]
-            if len(these):
-                counts = -(-sizes[these] // piece)
-                these = these.repeat(counts)
-                # A range's last piece steps back to end with it, and copies some bytes twice.
-                within = np.minimum(expand(0, counts) * piece, sizes[these] - piece)
-                pieces = self._pieces(starts[these] + within, piece)
-                _at_every_byte(out, f"V{piece}")[edges[these] + within] = pieces
-        return out
+        self._many_files = len(numbers) > MOST_FILES_AT_ONCE
+        self._size_changes = edges_of(sizes[1:] != sizes[:-1])
+        self._cached: bool | None = None
 
-    def _pieces(self, starts: Ints, size: int) -> Array:
-        return _at_every_byte(np.asarray(self._memory), f"V{size}")[starts]
+    def read(self, i: int, j: int) -> Array:
+        """The bytes of ranges i up to j, end to end."""
+        if i == j:
+            return np.empty(0, np.uint8)
+        if self._many_files and j - i > MOST_FILES_AT_ONCE:
+            return np.concatenate([self.read(i, (i + j) // 2), self.read((i + j) // 2, j)])
+        which, sizes = self._which[i:j], self._sizes[i:j]
+        with Maps(self._files, which) as maps:
+            starts = maps._places(which, self._offsets[i:j])
+            if self._cached is None:
+                self._cached = readahead.seem_cached(maps._address + starts, sizes)
+            if not self._cached:
+                readahead.fetch(maps._address + starts, sizes)
+            waits = readahead.disk_waits()
+            alike = self._size_changes[i] == self._size_changes[j - 1] and sizes[0] <= _WIDEST_ROW
+            data = (
+                _copy_rows(maps, starts, sizes[0]) if alike else _copy_pieces(maps, starts, sizes)
+            )
+            if readahead.disk_waits() != waits:
+                self._cached = False
+        return data
 
 
-@contextmanager
-def mapped(files: Sequence[File], which: Ints) -> Iterator[Lanes]:
-    """Lanes over `files[which]`, which must not be empty.
+def _copy_rows(maps: Maps, starts: Ints, size: int) -> Array:
+    memory = np.asarray(maps)
+    # Two axes, because numpy keeps the GIL for a few items, however wide they are.
+    rows: Array = np.ndarray((len(memory) - size + 1, size), np.uint8, memory, strides=(1, 1))
+    return rows[starts].reshape(-1)
 
-    A file that was cut would give SIGBUS or zeros, so each is checked before and after the reads.
-    """
-    numbers, lanes = np.unique(which, return_inverse=True)
-    used = [files[number] for number in numbers.tolist()]
-    for file in used:
-        file.check_unchanged()
-    maps = [file.map() for file in used]
-    memory = _Memory(maps)
-    starts, sizes = np.array([(each.address - memory.start, each.size) for each in maps]).T
-    yield Lanes(memory, starts[lanes], sizes[lanes])
-    for file in used:
-        file.check_unchanged()
+
+def _copy_pieces(maps: Maps, starts: Ints, sizes: Ints) -> Array:
+    edges = edges_of(sizes)
+    out = np.empty(edges[-1], np.uint8)
+    left = np.arange(len(sizes))
+    for piece in _PIECES:
+        fits = sizes[left] >= piece
+        these, left = left[fits], left[~fits]
+        if len(these):
+            counts = -(-sizes[these] // piece)
+            these = these.repeat(counts)
+            # A range's last piece steps back to end with it, and copies some bytes twice.
+            within = np.minimum(expand(0, counts) * piece, sizes[these] - piece)
+            pieces = _at_every_byte(np.asarray(maps), f"V{piece}")[starts[these] + within]
+            _at_every_byte(out, f"V{piece}")[edges[these] + within] = pieces
+    return out
 
 
 def _at_every_byte(data: Array, dtype: str) -> Array:

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxdata._base.arrays import Ints
+from jaxdata._base.arrays import Ints, edges_of, expand
 from jaxdata._base.errors import DataError
 from jaxdata._formats.binidx.header import REFETCH, Shard
-from jaxdata._storage.gather import Lanes
+from jaxdata._storage.files import File
+from jaxdata._storage.gather import Maps
 
 # A round of the search costs the same few numpy calls however wide it is, up to about this.
-_PROBES_A_ROUND = 2048
+_PROBES_A_ROUND = 1024
 
 
 def index_table(shards: Sequence[Shard]) -> Ints:
@@ -29,49 +30,65 @@ def index_table(shards: Sequence[Shard]) -> Ints:
 class Index:
     """The index of shard `which[i]` in each lane i. Documents and offsets count within it."""
 
-    def __init__(self, shards: Sequence[Shard], table: Ints, which: Ints, lanes: Lanes) -> None:
-        self._shards, self._table, self._which, self._lanes = shards, table, which, lanes
-        columns = table[:, which]
-        self._lengths_at, self._pointers_at, self._boundaries_at = columns[:3]
+    def __init__(self, files: Sequence[File], table: Ints, which: Ints, maps: Maps) -> None:
+        self._files, self._table, self._which, self._maps = files, table, which, maps
+        if (which == which[0]).all():
+            which = which[:1]  # One column then serves every lane.
+        columns = table.take(which, axis=1)
+        self._length = maps.arrays(which, columns[0], "<i4")
+        self._stored_pointer = maps.arrays(which, columns[1], "<i8")
+        self._stored_boundary = maps.arrays(which, columns[2], "<i8")
+        self._bounded = None if columns[2].all() else columns[2] > 0
         self._sequences, self._documents, self._width, self._size = columns[3:]
-
-    def take(self, lanes: Ints) -> "Index":
-        return Index(self._shards, self._table, self._which[lanes], self._lanes.take(lanes))
 
     def extents(self, documents: Ints) -> tuple[Ints, Ints]:
         """The token offsets at which documents start and stop, checked against their lengths."""
-        first, after = bounds = self._boundary(np.stack([documents, documents + 1]))
-        start, stop = self._pointer(bounds)
-        sound = (first >= 0) & (first <= after) & (after <= self._sequences)
-        sound &= (start >= 0) & (start <= stop) & (stop <= self._size)
-        ends = np.stack([first, after - 1])
-        lengths = self._lanes.numbers(self._lengths_at + 4 * ends, "<i4")
-        agree = self._pointer(ends) + lengths * self._width == self._pointer(ends + 1)
-        sound &= agree.all(axis=0) | (first == after)
+        first, after = self._boundary(documents), self._boundary(documents + 1)
+        start, stop = self._pointer(first), self._pointer(after)
+        agree = start + self._length(first) * self._width == stop
+        if (after > first + 1).any():
+            agree = self._ends_at(first, self._pointer(first + 1)) & self._ends_at(after - 1, stop)
+        sound = (first >= 0) & (after <= self._sequences) & ((first == after) | agree)
+        sound &= (first <= after) & (start >= 0) & (start <= stop) & (stop <= self._size)
         # A hole of zeros, as a broken download leaves, agrees with itself. But a later document
         # can start at 0 only if the first ones do too.
         if len(suspects := np.flatnonzero((start == 0) & (documents > 0))):
             earlier = np.minimum(np.arange(64)[:, None], documents[suspects])
-            sound[suspects] &= ~self.take(suspects)._start(earlier).any(axis=0)
-        self.require(sound, documents)
+            sound[suspects] &= ~self._take(suspects)._start(earlier).any(axis=0)
+        self._require(sound, documents)
         return start // self._width, stop // self._width
 
-    def documents_between(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-        """The documents that hold the first and the last token of each range."""
+    def documents_in(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """How many documents each non-empty range touches; then their numbers, starts and stops."""
+        first, last = self._first_and_last(starts, stops)
+        counts = last - first + 1
+        documents = expand(first, counts)
+        begins, ends = self._take(np.arange(len(counts)).repeat(counts)).extents(documents)
+        # Damage elsewhere in an index can lead the search astray.
+        edges = edges_of(counts)
+        self._require((begins[edges[:-1]] <= starts) & (stops <= ends[edges[1:] - 1]), first)
+        return counts, documents, begins, ends
+
+    def _take(self, lanes: Ints) -> "Index":
+        return Index(self._files, self._table, self._which[lanes], self._maps)
+
+    def _first_and_last(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
         last_token = (stops - 1) * self._width
-        first = self._search(np.zeros_like(starts), self._documents.max(), starts * self._width)
-        reach = 64
+        first = self._search(
+            np.zeros_like(starts), int(self._documents.max()), starts * self._width
+        )
+        reach = 16
         while True:
             beyond = first + reach
             if not ((beyond < self._documents) & (self._start(beyond) <= last_token)).any():
                 return first, self._search(first, reach, last_token)
-            reach *= 8
+            reach *= 4
 
-    def require(self, sound: NDArray[np.bool_], documents: Ints) -> None:
+    def _require(self, sound: NDArray[np.bool_], documents: Ints) -> None:
         if not sound.all():
             lane = sound.argmin()
             raise DataError(
-                f"{self._shards[self._which[lane]].index.path} is damaged near document"
+                f"{self._files[self._which[lane]].path} is damaged near document"
                 f" {documents[lane]:,}: its boundaries, pointers and lengths disagree. {REFETCH}"
             )
 
@@ -82,7 +99,7 @@ class Index:
         """
         last = self._documents - 1
         while reach > 1:
-            ways = min(reach, max(2, _PROBES_A_ROUND // len(low)))
+            ways = max(2, min(reach, _PROBES_A_ROUND // len(low)))
             reach = -(-reach // ways)
             probes = np.minimum(low + reach * np.arange(1, ways)[:, None], last)
             low = np.minimum(low + reach * (self._start(probes) <= byte).sum(axis=0), last)
@@ -91,10 +108,12 @@ class Index:
     def _start(self, documents: Ints) -> Ints:
         return self._pointer(self._boundary(documents))
 
+    def _ends_at(self, sequences: Ints, byte: Ints) -> NDArray[np.bool_]:
+        return self._pointer(sequences) + self._length(sequences) * self._width == byte
+
     def _boundary(self, documents: Ints) -> Ints:
-        stored = self._lanes.numbers(self._boundaries_at + 8 * documents, "<i8")
-        return np.where(self._boundaries_at, stored, documents)
+        stored = self._stored_boundary(documents)
+        return stored if self._bounded is None else np.where(self._bounded, stored, documents)
 
     def _pointer(self, sequences: Ints) -> Ints:
-        stored = self._lanes.numbers(self._pointers_at + 8 * sequences, "<i8")
-        return np.where(sequences < self._sequences, stored, self._size)
+        return np.where(sequences < self._sequences, self._stored_pointer(sequences), self._size)
