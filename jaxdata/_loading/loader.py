@@ -52,7 +52,7 @@ class Loader:
         epochs: int | None = 1,
         last: Literal["partial", "drop", "pad"] = "partial",
         sharding: Any = None,
-        prefetch: int = 4,
+        prefetch: int = 3,
         threads: int = 2,
     ) -> None:
         if not isinstance(data, Dataset):

@@ -21,14 +21,10 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class File:
-    """A file that must not change while it is in use.
+    """A file that must not change while it is in use."""
 
-    `scattered` says that reads will jump about, so the kernel shouldn't read around each one.
-    """
-
-    def __init__(self, path: str, *, scattered: bool = False) -> None:
+    def __init__(self, path: str) -> None:
         self.path = path
-        self._scattered = scattered
         self._map: pa.Buffer | None = None
         try:
             status = os.stat(path)
@@ -82,12 +78,15 @@ class File:
             try:
                 # Unlike Python's mmap, this keeps no descriptor open.
                 with pa.memory_map(os.fsencode(self.path)) as source:
-                    buffer = source.read_buffer(self.size)
+                    # Arrow starts to read in whatever it is asked for. One byte holds the map.
+                    first = source.read_buffer(1)
+                    buffer = pa.foreign_buffer(first.address, source.size(), first)
             except OSError as error:
                 raise self._unreadable(error) from None
             self.check_unchanged()
-            if self._scattered:
-                readahead.expect_jumps(buffer.address, buffer.size)
+            if buffer.size != self.size:
+                raise DataError(f"{self.path} changed while it was being mapped. Load it again.")
+            readahead.expect_jumps(buffer.address, buffer.size)
             self._map = buffer
             _mapped.append(weakref.ref(self))
             if len(_mapped) > _MOST_MAPS and (oldest := _mapped.popleft()()):

@@ -64,7 +64,11 @@ class Maps:
         last = ((sizes - offsets) // width - 1).view(np.uint64)
 
         def take(index: Ints) -> Array:
-            return numbers[starts + width * np.minimum(index.view(np.uint64), last).view(np.int64)]
+            places = starts + width * np.minimum(index.view(np.uint64), last).view(np.int64)
+            addresses = self._address + places.ravel()
+            if not readahead.seem_cached(addresses):
+                readahead.fetch(addresses, width)
+            return numbers[places]
 
         return take
 
@@ -98,7 +102,8 @@ class Ranges:
         with Maps(self._files, which) as maps:
             starts = maps._places(which, self._offsets[i:j])
             if self._cached is None:
-                self._cached = readahead.seem_cached(maps._address + starts, sizes)
+                # The middle of a range, since its ends share pages with rows read before.
+                self._cached = readahead.seem_cached(maps._address + starts + sizes // 2)
             if not self._cached:
                 readahead.fetch(maps._address + starts, sizes)
             waits = readahead.disk_waits()

@@ -5,46 +5,43 @@ Left alone, it fetches one range at a time, and dozens of times more bytes than 
 
 import ctypes
 import mmap
+import os
 import sys
+from contextlib import suppress
 
 import numpy as np
 
 from jaxdata._base.arrays import Ints, expand
 
-if sys.platform == "win32":
-
-    def _advise(address: int, size: int, advice: str) -> None:
-        pass
-
-    def disk_waits() -> int:
-        return 0
-
-else:
+if sys.platform != "win32":
     import resource
 
     # PyDLL keeps the GIL. Beside a busy thread, each release could cost 5 ms.
     _madvise = ctypes.PyDLL(None).madvise
     _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     _WHO = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+if sys.platform == "linux":
+    _syscall = ctypes.CDLL(None).syscall
+    _syscall.argtypes, _syscall.restype = [ctypes.c_long] * 6, ctypes.c_long
 
-    def _advise(address: int, size: int, advice: str) -> None:
-        _madvise(address, size, getattr(mmap, advice))
-
-    def disk_waits() -> int:
-        """How often this thread has touched a page that then had to be read."""
-        return resource.getrusage(_WHO).ru_majflt
-
-
+_PROCESS_MADVISE, _RANGES_A_CALL = 440, 1024
 # Linux cuts each request down to the disk's read-ahead size, which is this by default.
 _LARGEST_REQUEST = 128 * 1024
 _PROBES = 16
+_byte_at = ctypes.c_char.from_address
 
 
 def expect_jumps(address: int, size: int) -> None:
-    _advise(address, size, "MADV_RANDOM")
+    if sys.platform != "win32":
+        _madvise(address, size, mmap.MADV_RANDOM)
 
 
-def fetch(addresses: Ints, sizes: Ints) -> None:
+def disk_waits() -> int:
+    """How often this thread has touched a page that then had to be read."""
+    return 0 if sys.platform == "win32" else resource.getrusage(_WHO).ru_majflt
+
+
+def fetch(addresses: Ints, sizes: Ints | int) -> None:
     """Starts to read these ranges of mapped files."""
     order = addresses.argsort()
     starts = addresses[order] & -mmap.PAGESIZE
@@ -54,21 +51,38 @@ def fetch(addresses: Ints, sizes: Ints) -> None:
     counts = -((starts - stops) // _LARGEST_REQUEST)
     starts = starts.repeat(counts) + expand(0, counts) * _LARGEST_REQUEST
     sizes = np.minimum(stops.repeat(counts) - starts, _LARGEST_REQUEST)
-    for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
-        _advise(start, size, "MADV_WILLNEED")
+    ranges = np.column_stack([starts, sizes])
+    for first in range(0, len(ranges), _RANGES_A_CALL):
+        some = ranges[first : first + _RANGES_A_CALL]
+        if sys.platform != "win32" and not _fetch_in_one_call(some):
+            for start, size in some.tolist():
+                _madvise(start, size, mmap.MADV_WILLNEED)
 
 
-def seem_cached(addresses: Ints, sizes: Ints) -> bool:
-    """Touches a few of these non-empty ranges, and stops at the first that waits for the disk.
+def _fetch_in_one_call(ranges: Ints) -> bool:
+    """Releases the GIL, and just once. Older kernels lack the call, or keep it for root."""
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):
+            process = os.pidfd_open(os.getpid())
+            try:
+                table, count = ranges.ctypes.data, len(ranges)
+                return _syscall(_PROCESS_MADVISE, process, table, count, mmap.MADV_WILLNEED, 0) > 0
+            finally:
+                os.close(process)
+    return False
+
+
+def seem_cached(addresses: Ints) -> bool:
+    """Touches a few of these addresses, and stops soon after one has waited for the disk.
 
     Fetching cached pages would cost more than copying them. `mincore` can't say which those are:
     it calls every page cached in a file that the process may not write.
     """
     waits = disk_waits()
-    stride = -(-len(addresses) // _PROBES)
-    # The middle of a range, since its ends share pages with rows that were read before.
-    for address in (addresses[::stride] + sizes[::stride] // 2).tolist():
-        ctypes.string_at(address, 1)
+    probes = addresses[:: -(-len(addresses) // _PROBES)].tolist()
+    for group in probes[:2], probes[2:]:
+        for address in group:
+            _ = _byte_at(address).value
         if disk_waits() != waits:
             return False
     return True

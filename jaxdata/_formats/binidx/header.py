@@ -62,19 +62,19 @@ def open_shard(index_path: str, data_path: str) -> Shard:
     with index.open() as stream:
         head = stream.read(HEADER.size)
         dtype = _token_dtype(index, head)
-        data = _open_one(data_path, index_path, scattered=True)
+        data = _open_one(data_path, index_path)
         shard = _layout(index, data, dtype, head, stream)
         _check_pointers(shard, stream)
     return shard
 
 
-def _open_one(path: str, partner: str, *, scattered: bool = False) -> File:
+def _open_one(path: str, partner: str) -> File:
     if not os.path.lexists(path):
         raise MissingFileError(
             f"{path} is missing, and {partner} can't be read without it. Put the .idx and the"
             " .bin side by side, under one name."
         )
-    file = File(path, scattered=scattered)
+    file = File(path)
     file.check_fetched()
     return file
 

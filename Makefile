@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The build of JAX for this machine's accelerators. To choose: make demo JAX='jax[cuda13]'
+JAX ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo 'jax[cuda12]'; \
+	elif [ -e /dev/accel0 ] || [ -e /dev/vfio/0 ]; then echo 'jax[tpu]'; else echo jax; fi)
+
+.PHONY: demo test bench
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.group-test $(VENV)/.group-megatron
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+bench: $(VENV)/.group-bench
+	$(BIN)/python -m benchmarks
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --editable . '$(JAX)'
+	touch $@
+
+$(VENV)/.group-%: $(VENV)/.base
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@

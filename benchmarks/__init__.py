@@ -1,0 +1,1 @@
+"""jaxdata beside its peers. docs/performance.md has the method and the current figures."""
