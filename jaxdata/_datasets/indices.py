@@ -16,9 +16,7 @@ def row_number(index: int, size: int) -> int:
 def row_numbers(indices: Any, size: int) -> Ints:
     """A new array of the rows that a slice, a list of integers or a boolean mask picks."""
     if isinstance(indices, slice):
-        indices = range(size)[indices]
-    if isinstance(indices, range):
-        indices = np.arange(indices.start, indices.stop, indices.step)
+        return np.arange(*indices.indices(size), dtype=np.int64)
     given = np.asarray(indices)
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iub"):
         hint = f" For a field, use select({indices!r})." if isinstance(indices, str) else ""

@@ -1,8 +1,9 @@
 """How a dataset was built: what its repr shows, and what a saved state is checked against."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
+
+_MOST_SHOWN = 12
 
 
 class Files(Protocol):
@@ -13,7 +14,7 @@ class Files(Protocol):
         """A few values from fixed places, to tell apart files with the same counts."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recipe:
     """One step and the steps before it.
 
@@ -28,14 +29,27 @@ class Recipe:
     # Set if the step left no rows in a way that its caller can't have meant.
     problem: str | None = None
 
-    def steps(self) -> Iterator["Recipe"]:
+    def steps(self) -> list["Recipe"]:
         """Every step, each after its inputs."""
-        for each in self.inputs:
-            yield from each.steps()
-        yield self
+        # Loops here and below, because views made in a loop can outgrow the stack.
+        steps, waiting = [], [self]
+        while waiting:
+            steps.append(waiting.pop())
+            waiting += steps[-1].inputs
+        return steps[::-1]
 
     def __str__(self) -> str:
-        if self.name == "concat":
-            shown = ", ".join(map(str, self.inputs[:3]))
-            return f"concat([{shown}{', ...' * (len(self.inputs) > 3)}])"
-        return "".join(map(str, self.inputs)) + self.text
+        return self._shown(depth=3)
+
+    def _shown(self, depth: int) -> str:
+        step, calls = self, []
+        while step.inputs and step.name != "concat":
+            calls.append(step.text)
+            step = step.inputs[0]
+        if len(calls) > _MOST_SHOWN:
+            calls[_MOST_SHOWN:] = ["..."]
+        first = step.text
+        if step.inputs:
+            parts = [each._shown(depth - 1) for each in step.inputs[:depth]]
+            first = f"concat([{', '.join(parts + ['...'] * (len(step.inputs) > depth))}])"
+        return first + "".join(reversed(calls))

@@ -1,6 +1,5 @@
 """One pass over a loader."""
 
-import os
 import threading
 import time
 import weakref
@@ -108,7 +107,7 @@ class LoaderIterator:
         with self._lock:
             self._stop()
             self._batches, self._step, self._closed = batches, step, False
-            self._start()
+            self._running()
 
     def _advance(self) -> tuple[int, Batch]:
         began = time.perf_counter()
@@ -121,9 +120,7 @@ class LoaderIterator:
                     "This iterator is closed. Carry on with loader.iter(state=it.get_state())."
                 )
             try:
-                if self._prefetcher and self._prefetcher.process != os.getpid():
-                    self._stop()  # A fork leaves the threads behind, and perhaps a lock held.
-                batch = (self._prefetcher or self._start()).take(step)
+                batch = self._running().take(step)
                 if step + 1 == end:
                     self._stop()
             except BaseException:
@@ -134,15 +131,20 @@ class LoaderIterator:
             self._served, self._step = self._served + 1, step + 1
             return step, batch
 
-    def _start(self) -> Prefetcher:
-        work = Assembler(self._batches, self._step, in_flight=self._prefetch + 1)
-        steps = range(self._step, self._batches.order.num_steps)
-        self._prefetcher = Prefetcher(work, steps, self._prefetch, self._threads)
-        self._when_dropped = weakref.finalize(self, self._prefetcher.stop, _PATIENCE_WHEN_DROPPED)
+    def _running(self) -> Prefetcher:
+        # In this order, Ctrl-C at any point leaves no thread that `_stop` doesn't know of.
+        if self._prefetcher is None or self._prefetcher.spent:
+            self._stop()
+            work = Assembler(self._batches, self._step, in_flight=self._prefetch + 1)
+            steps = range(self._step, self._batches.order.num_steps)
+            prefetcher = Prefetcher(work, steps, self._prefetch)
+            self._when_dropped = weakref.finalize(self, prefetcher.stop, _PATIENCE_WHEN_DROPPED)
+            self._prefetcher = prefetcher
+            prefetcher.start(min(self._threads, len(steps)))
         return self._prefetcher
 
     def _stop(self) -> None:
-        prefetcher, self._prefetcher = self._prefetcher, None
-        if prefetcher:
+        if self._prefetcher:
+            self._prefetcher.stop()
             self._when_dropped.detach()
-            prefetcher.stop()
+            self._prefetcher = None

@@ -1,7 +1,9 @@
 """Aligned buffers that are used again, but only once nothing refers to them."""
 
 import math
-from collections import deque
+import weakref
+from collections import defaultdict, deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,46 +14,45 @@ from jaxdata._base.arrays import Array
 _ALIGNMENT = 64
 
 
-class BufferPool:
-    """Saves the page faults of fresh memory, which cost several times more than filling it.
-
-    At most `spare` free buffers of each size are kept.
-    """
-
-    def __init__(self, spare: int) -> None:
-        self._spare = spare
-        self._free: dict[int, deque[tuple[Array, int]]] = {}
-
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        free = self._free.setdefault(size, deque(maxlen=self._spare))
-        try:
-            buffer = free.pop()
-        except IndexError:
-            memory = np.empty(size + _ALIGNMENT, np.uint8)
-            buffer = memory, memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT
-        return np.asarray(_Loan(buffer, free, shape, dtype))
-
-
 class _Loan:
     """The base of a lent array. Views, `jax.Array`s and transfers in flight all keep it alive."""
 
     def __init__(
-        self,
-        buffer: tuple[Array, int],
-        free: deque[tuple[Array, int]],
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
+        self, memory: Array, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> None:
-        self._loan = free, buffer
+        self._memory = memory
         self.__array_interface__ = {
             "version": 3,
-            "data": (buffer[1], False),
+            "data": (address, False),
             "shape": shape,
             "typestr": dtype.str,
         }
 
-    def __del__(self) -> None:
-        # This can run in any thread at any moment, so it must take no lock.
-        free, buffer = self._loan
-        free.append(buffer)
+
+class BufferPool:
+    """Saves the page faults of fresh memory, which cost several times more than filling it.
+
+    Free buffers beyond `spare` of each size are let go.
+    """
+
+    def __init__(self, spare: int) -> None:
+        self._spare = spare
+        self._buffers: dict[weakref.ref[_Loan], tuple[Array, int]] = {}
+        self._ended: defaultdict[int, deque[weakref.ref[_Loan]]] = defaultdict(deque)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        ended = self._ended[size]
+        with suppress(IndexError):
+            while len(ended) > self._spare:
+                del self._buffers[ended.popleft()]
+        try:
+            memory, address = self._buffers.pop(ended.pop())
+        except IndexError:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+            address = memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT
+        loan = _Loan(memory, address, shape, dtype)
+        # A loan can end in any thread at any moment. A callback written in Python would swallow a
+        # Ctrl-C that landed in it, and one that took a lock could deadlock.
+        self._buffers[weakref.ref(loan, ended.append)] = memory, address
+        return np.asarray(loan)

@@ -26,35 +26,41 @@ class _Job:
 class Prefetcher:
     """Builds the batches of some steps, up to `depth` ahead of the one last taken.
 
-    Without threads (`depth` is 0, or they were stopped), `take` does the work itself. So whatever
-    happens to the threads, a step gives the same result.
+    Without threads, `take` does the work itself, so a step's batch never depends on them.
     """
 
-    def __init__(self, work: Assembler, steps: range, depth: int, threads: int) -> None:
+    def __init__(self, work: Assembler, steps: range, depth: int) -> None:
         self._work, self._depth = work, depth
         self._next, self._end = steps.start, steps.stop
         self._jobs: dict[int, _Job] = {}
         self._queue: SimpleQueue[_Job | None] = SimpleQueue()
         self._stopped = False
-        self.process = os.getpid()
+        self._process = os.getpid()
         self._threads: list[threading.Thread] = []
+
+    @property
+    def spent(self) -> bool:
+        """Whether it was stopped, or a fork left its threads behind, and perhaps a lock held."""
+        return self._stopped or self._process != os.getpid()
+
+    def start(self, threads: int) -> None:
         # Hooks run last first. Moving ours to the end stops the threads before JAX shuts down.
         atexit.unregister(_stop_all)
         atexit.register(_stop_all)
         _running.add(self)
-        for _ in range(0 if _exiting.is_set() else min(threads, depth, len(steps))):
+        for _ in range(0 if _exiting.is_set() else min(threads, self._depth)):
             thread = threading.Thread(target=self._serve, name="jaxdata-prefetch", daemon=True)
+            self._threads.append(thread)
             try:
                 thread.start()
-            except RuntimeError:  # Python 3.12 and later refuse once the main thread has ended.
-                break
-            self._threads.append(thread)
-        if self._active():
-            self._submit(steps.start + depth)
+            except RuntimeError:  # Python 3.12 refuses once the main thread has ended.
+                self._threads.pop()
+        if self._threads:
+            self._submit(self._next + self._depth)
 
     def take(self, step: int) -> Batch:
         """The batch of a step, or its error. Steps must be taken in order."""
-        if self._active() and (job := self._jobs.pop(step, None)):
+        if job := self._jobs.pop(step, None):
             job.unfinished.acquire()
             if job.error:
                 raise job.error
@@ -66,16 +72,12 @@ class Prefetcher:
     def stop(self, patience: float | None = None) -> None:
         """Ends the threads, and waits up to `patience` seconds for each to finish its step."""
         self._stopped = True
-        for _ in self._threads:
-            self._queue.put(None)
+        self._queue.put(None)
         # The garbage collector can bring us here in one of the threads themselves.
         if threading.current_thread() not in self._threads:
-            for thread in self._threads:
+            for thread in filter(threading.Thread.is_alive, self._threads):
                 thread.join(patience)
         self._jobs.clear()
-
-    def _active(self) -> bool:
-        return bool(self._threads) and not self._stopped
 
     def _submit(self, until: int) -> None:
         while self._next < min(until, self._end):
@@ -94,6 +96,7 @@ class Prefetcher:
             del job  # An idle thread must not keep a batch alive.
             if not self._stopped:
                 self._work.prepare_ahead()
+        self._queue.put(None)  # For the next thread.
 
 
 def _stop_all() -> None:

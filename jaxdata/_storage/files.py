@@ -43,14 +43,18 @@ class File:
         try:
             with open(self.path, "rb") as stream:
                 yield stream
+        except DataError:
+            raise
         except OSError as error:
             raise self._unreadable(error) from None
         self.check_unchanged()
 
     def check_fetched(self) -> None:
         """Refuses the stand-in that Git leaves for a large file that it didn't download."""
+        if self.size >= 1024:
+            return
         with self.open() as stream:
-            if self.size < 1024 and stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise DataError(
                     f"{self.path} is a Git LFS pointer, not the data itself. Run `git lfs pull`"
                     " in its repository."

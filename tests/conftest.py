@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+# Set before JAX is imported, and inherited by the processes that tests start.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+import hypothesis
+import numpy as np
+import pytest
+
+import jaxdata as jd
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    """Writes documents as a new shard, and loads it."""
+
+    def write_and_load(documents, dtype=None):
+        prefix = tmp_path / f"shard{len(list(tmp_path.iterdir()))}"
+        jd.write(prefix, documents, dtype=dtype)
+        return jd.load(prefix)
+
+    return write_and_load
+
+
+@pytest.fixture
+def numbered(corpus):
+    """n rows of `inputs` and `targets`, from which `oracle.ids` reads each row's number."""
+
+    def rows(n, seq_len=4):
+        return corpus([np.arange(n * seq_len + 1)]).windows(seq_len).select("inputs", "targets")
+
+    return rows
+
+
+@pytest.fixture
+def samples():
+    if not os.environ.get("JAXDATA_SAMPLES"):
+        pytest.skip("JAXDATA_SAMPLES doesn't name a folder of shards that other projects wrote")
+    return Path(os.environ["JAXDATA_SAMPLES"])

@@ -1,0 +1,91 @@
+"""Which files a source means, and in what order."""
+
+import pytest
+
+import jaxdata as jd
+from tests import oracle
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, token in [("d/s10", 10), ("d/s1", 1), ("d/s2", 2), ("d/s01", 0), ("d/sub/s0", 99)]:
+        jd.write(name, [[token]])
+    (tmp_path / "d/README.md").write_text("notes")
+    (tmp_path / "d/._s1.idx").write_text("what macOS adds to a copy")
+
+
+def firsts(source):
+    return [tokens[0] for tokens in oracle.tokens_of(jd.load(source))]
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        *((path, [1]) for path in ("d/s1", "d/s1.idx", "d/s1.bin", "./d/sub/../s1")),
+        *((path, [0, 1, 2, 10]) for path in ("d", "d/", "d/*.idx", "d/*.bin", "d/s*.*")),
+        *((path, [0, 1, 2, 10, 99]) for path in ("d/**/*.idx", "d/**", "d/*")),
+        ("d/s?", [1, 2]),
+        (["d/s10", "d/s[12].idx", "d/sub"], [10, 1, 2, 99]),
+        (("d/s2", "d/s2"), [2, 2]),
+        (["d/s1.bin", "d/s1.idx", "d/s2.bin"], [1, 2]),
+    ],
+)
+def test_sources(source, expected):
+    assert firsts(source) == expected
+
+
+@pytest.mark.parametrize("name", ["v1.5.web", "x.bin", "part[0]", "données 1"])
+def test_odd_prefixes(name, tmp_path):
+    jd.write(name, [[7]])
+    assert firsts(name) == firsts(tmp_path / f"{name}.idx") == [7]
+
+
+def test_upper_case_extensions_are_not_passed_over(tmp_path):
+    for suffix in "idx", "bin":
+        (tmp_path / f"d/s2.{suffix}").rename(tmp_path / f"d/s2.{suffix.upper()}")
+    assert firsts("d") == [0, 1, 2, 10]
+
+
+def test_a_prefix_beside_a_folder_of_the_same_name(tmp_path):
+    (tmp_path / "d/s1/cache").mkdir(parents=True)
+    assert firsts("d/s1") == [1]
+    jd.write("d/sub", [[5]])
+    with pytest.raises(jd.DataError, match="both a folder of shards and the prefix"):
+        jd.load("d/sub")
+    assert (firsts("d/sub/"), firsts("d/sub.idx")) == ([99], [5])
+
+
+def test_a_dataset_outlives_a_change_of_folder(monkeypatch):
+    dataset = jd.load("d/s2")
+    monkeypatch.chdir("d/sub")
+    assert oracle.tokens_of(dataset) == [[2]]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("d/web_*.idx", r"d/web_\*\.idx matches no files. Check the path"),
+        ("d/*.md", "matches no .idx or .bin files"),
+        ("d/s3", "There is no d/s3, nor d/s3.idx"),
+        (["d/s1", "d/s3.idx"], "There is no d/s3.idx"),
+        (".", r"holds no .idx or .bin files.*\*\*"),
+        ([], "empty list"),
+        ("", "empty path"),
+    ],
+)
+def test_nothing_to_load(source, message):
+    with pytest.raises(FileNotFoundError, match=message) as caught:
+        jd.load(source)
+    assert isinstance(caught.value, jd.DataError)
+
+
+def test_other_mistakes(tmp_path):
+    with pytest.raises(jd.DataError, match=r"README\.md is not a kind of file"):
+        jd.load("d/README.md")
+    for unordered in {"d/s1"}, tmp_path.glob("d/*.idx"):
+        with pytest.raises(TypeError, match="sorted"):
+            jd.load(unordered)
+    (tmp_path / "d/s5.idx").symlink_to("nowhere")
+    with pytest.raises(FileNotFoundError, match=r"s5\.idx is missing"):
+        jd.load("d")

@@ -1,0 +1,87 @@
+"""Real `jax.distributed` clusters of 8 devices, on loopback."""
+
+import json
+import shutil
+import socket
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import jaxdata as jd
+from tests import oracle, processes
+from tests.loading.worker import SHARDINGS
+
+DOCUMENTS = oracle.counting_documents([7, 0, 50, 1, 33, 9, 61, 4], first=0)
+ROWS = oracle.windows(DOCUMENTS, 4)
+N = 41
+
+
+def cluster(job, count, tmp_path, status=0):
+    """What each process reports. Each has its own folder, with its own copy of the data."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with ExitStack() as stack:
+        started = []
+        for index in range(count):
+            folder = tmp_path / str(index)
+            jd.write(folder / "data/s2", DOCUMENTS[:3])
+            jd.write(folder / "data/s10", DOCUMENTS[3:])
+            code = "from tests.loading.worker import main; main()"
+            started.append(
+                stack.enter_context(processes.start(code, job, port, count, index, folder))
+            )
+            stack.callback(started[-1].kill)
+        outputs = [processes.finish(process, status)[0] for process in started]
+    return [
+        [json.loads(line[6:]) for line in output.splitlines() if line.startswith("found ")]
+        for output in outputs
+    ]
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_any_number_of_processes_gives_the_same_batches(tmp_path, count):
+    steps = [
+        oracle.spec.rows_of_step(s, N, {0: 8}, shuffle=True, seed=0, epochs=1) for s in range(6)
+    ]
+    assert len(steps[-1]) == 1
+    expected = []
+    for rows in steps:
+        batch = {
+            name: np.pad(values[rows], [(0, 8 - len(rows)), (0, 0)])
+            for name, values in ROWS.items()
+        }
+        batch["valid"] = np.arange(8) < len(rows)
+        expected.append({name: values.tolist() for name, values in batch.items()})
+    reports = cluster("every_sharding", count, tmp_path)
+    state = jd.Loader(jd.load(tmp_path / "0/data").windows(4), 8, shuffle=True, last="pad").state(6)
+    for process in reports:
+        assert [found["name"] for found in process] == list(SHARDINGS)
+        for found in process:
+            assert found["batches"] == expected
+            assert found["state"] == state
+            own = [rows[slot] for rows in steps for slot in found["slots"] if slot < len(rows)]
+            assert found["read"] == own
+            if found["name"] in ("default", "data", "fsdp", "sequence"):
+                assert len(found["slots"]) == 8 // count
+
+
+def test_a_run_killed_on_2_processes_resumes_on_4_with_a_larger_batch(tmp_path):
+    before = cluster("killed", 2, tmp_path, status=-9)
+    for index in 2, 3:
+        (tmp_path / str(index)).mkdir()
+        shutil.copy(tmp_path / "0/state.json", tmp_path / str(index))
+    after = cluster("resumed", 4, tmp_path)
+    assert before == [before[0]] * 2
+    assert after == [after[0]] * 4
+    assert [(found["step"], len(found["rows"])) for found in after[0]] == [(4, 24), (5, 24), (6, 2)]
+    served = [row for found in before[0] + after[0] for row in found["rows"]]
+    assert served == oracle.spec.rows_of_step(0, N, {0: 2 * N}, shuffle=True, seed=0, epochs=2)
+    assert sorted(served[:N]) == sorted(served[N:]) == list(range(N))
+
+
+def test_check_hosts_names_what_differs_on_every_process(tmp_path):
+    for seed, steps in cluster("differing", 2, tmp_path):
+        assert "0's: seed, on process 1." in seed["error"]
+        assert "0's: the steps that built the dataset" in steps["error"]

@@ -1,0 +1,113 @@
+"""One process of a `jax.distributed` cluster on loopback. Prints its findings as JSON lines."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather, sync_global_devices
+
+import jaxdata as jd
+from jaxdata._datasets.windows import Windows
+from tests import oracle
+
+P = jax.P
+SHARDINGS = {
+    "default": None,
+    "data": (range(8), P("data")),
+    "fsdp": (range(8), P(("data", "model"))),
+    "sequence": (range(8), P("data", "model")),
+    "across hosts": (range(8), P("model")),
+    "permuted": ([5, 0, 7, 2, 1, 6, 3, 4], P("data")),
+    "replicated": (range(8), P()),
+}
+
+
+def sharding_for(name):
+    if SHARDINGS[name] is None:
+        return None
+    devices, spec = SHARDINGS[name]
+    grid = np.array([jax.devices()[i] for i in devices]).reshape(4, 2)
+    return jax.NamedSharding(jax.sharding.Mesh(grid, ("data", "model")), spec)
+
+
+def whole(array):
+    return np.asarray(array if array.is_fully_addressable else process_allgather(array, tiled=True))
+
+
+def report(**findings):
+    print("found", json.dumps(findings), flush=True)
+
+
+def every_sharding(rows, folder):
+    """A pass under each, with a collective at every step, noting which rows are read."""
+    read, prepare = [], Windows.prepare
+
+    def noting(self, request):
+        read.extend(request.rows.tolist())
+        return prepare(self, request)
+
+    Windows.prepare = noting
+    for name in SHARDINGS:
+        loader = jd.Loader(rows, 8, shuffle=True, last="pad", sharding=sharding_for(name))
+        loader.check_hosts()
+        read.clear()
+        batches, slots = [], set()
+        with loader.iter() as iterator:
+            for batch in iterator:
+                batches.append({field: whole(array).tolist() for field, array in batch.items()})
+                for shard in batch["inputs"].addressable_shards:
+                    slots.update(range(8)[shard.index[0]])
+        report(
+            name=name, batches=batches, read=read, slots=sorted(slots), state=iterator.get_state()
+        )
+
+
+def differing(rows, folder):
+    odd = jax.process_index() == 1
+    for loader in (
+        jd.Loader(rows, 8, seed=int(odd), last="drop"),
+        jd.Loader(rows[1:] if odd else rows, 8, last="drop"),
+    ):
+        try:
+            loader.check_hosts()
+        except jd.DataError as error:
+            report(error=str(error))
+
+
+def killed(rows, folder):
+    loader = jd.Loader(rows, 8, shuffle=True, epochs=2, last="pad", sharding=sharding_for("data"))
+    with loader.iter() as iterator:
+        for step, batch in iterator.with_steps():
+            report(rows=oracle.ids({"inputs": whole(batch["inputs"])}))
+            if step == 3:
+                (folder / "state.json").write_text(json.dumps(iterator.get_state()))
+                sync_global_devices("saved")
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def resumed(rows, folder):
+    ramp, state = {0: 8, 4: 24}, json.loads((folder / "state.json").read_text())
+    loader = jd.Loader(
+        rows, ramp, shuffle=True, epochs=2, last="pad", sharding=sharding_for("fsdp")
+    )
+    for step, batch in loader.iter(state=state).with_steps():
+        inputs = whole(batch["inputs"])[whole(batch["valid"])]
+        report(step=step, rows=oracle.ids({"inputs": inputs}))
+
+
+def main():
+    job, port, count, index, folder = sys.argv[1:]
+    jax.config.update("jax_num_cpu_devices", 8 // int(count))
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        int(count),
+        int(index),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+    globals()[job](jd.load(Path(folder, "data")).windows(4), Path(folder))

@@ -1,0 +1,135 @@
+"""Descriptors, maps, memory and disk reads stay bounded, and files are held to what was opened."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import jaxdata as jd
+from jaxdata._storage import readahead
+from tests import oracle, processes
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def counter(file, key):
+    with open(f"/proc/self/{file}") as lines:
+        return next(int(line.split()[1]) for line in lines if line.startswith(key))
+
+
+@linux
+def test_more_files_than_a_process_can_map_or_open(tmp_path):
+    count = 33_000  # Two files each, and Linux allows 65,530 maps.
+    oracle.write_index(tmp_path / "0", [2], "int32")
+    index = (tmp_path / "0.idx").read_bytes()
+    for i in range(count):
+        (tmp_path / f"{i}.idx").write_bytes(index)
+        (tmp_path / f"{i}.bin").write_bytes(np.array([i, i], "<i4").tobytes())
+    code = """
+        import resource, sys, numpy as np, jaxdata as jd
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        documents = jd.load(sys.argv[1])
+        rows = documents.windows(2, tail="pad")
+        loader = jd.Loader(rows, 10_000, shuffle=True, sharding=jd.Host())
+        served = np.concatenate([batch["inputs"] for batch in loader])
+        assert (np.sort(served, axis=0) == np.arange(len(documents))[:, None]).all()
+        print(len(served), len(open("/proc/self/maps").readlines()))
+    """
+    served, maps = map(int, processes.run(code, tmp_path).split())
+    assert served == count
+    assert maps < 40_000
+
+
+@linux
+def test_a_dropped_dataset_unmaps_its_files(corpus, tmp_path):
+    def mapped():
+        with open("/proc/self/maps") as maps:
+            return str(tmp_path) in maps.read()
+
+    rows = corpus([range(100)]).windows(4)
+    assert len(list(jd.Loader(rows, 8, sharding=jd.Host()))) == 3
+    assert mapped()
+    del rows
+    assert not mapped()
+
+
+@linux
+def test_a_pass_over_a_large_shard_takes_no_private_memory(tmp_path):
+    oracle.write_index(tmp_path / "s", [2**20] * 512)
+    with open(tmp_path / "s.bin", "wb") as file:
+        file.truncate(2**30)
+    loader = jd.Loader(jd.load(tmp_path).windows(8192), 32, shuffle=True, sharding=jd.Host())
+    kilobytes = [counter("status", "RssAnon") for _ in loader]
+    assert max(kilobytes) - kilobytes[0] < 64_000
+
+
+@pytest.fixture
+def cold(tmp_path):
+    """The prefix of a 64 MB shard that is not in the page cache."""
+    tokens = np.random.default_rng(0).integers(2**16, size=(512, 2**16), dtype=np.uint16)
+    jd.write(tmp_path / "cold", tokens)
+    with open(tmp_path / "cold.bin", "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        before = counter("io", "read_bytes")
+        os.pread(file.fileno(), 1, tokens.nbytes - 1)
+    if counter("io", "read_bytes") == before:
+        pytest.skip("the temporary folder is not on a disk")
+    return tmp_path / "cold"
+
+
+@linux
+@pytest.mark.parametrize("newer_kernel", [True, False])
+@pytest.mark.parametrize(("seq_len", "rows"), [(2048, 512), (2**21, 1)])
+def test_cold_rows_are_fetched_together(cold, monkeypatch, newer_kernel, seq_len, rows):
+    if not newer_kernel:
+        monkeypatch.setattr(readahead, "_PROCESS_MADVISE", 99_999)
+    dataset = jd.load(cold).windows(seq_len).select("inputs").shuffle(0)
+    read, waits = counter("io", "read_bytes"), readahead.disk_waits()
+    dataset.read(range(rows))
+    assert 0.5 < (counter("io", "read_bytes") - read) / (2 * seq_len * rows) < 2.5
+    assert readahead.disk_waits() - waits < 20
+
+
+@linux
+def test_a_host_reads_only_its_own_rows(cold):
+    rows = jd.load(cold).windows(2**14).select("inputs")
+    loader = jd.Loader(rows, 512, shuffle=True, last="drop", sharding=jd.Host(3, 8))
+    before = counter("io", "read_bytes")
+    own = 2 * loader[0]["inputs"].size
+    assert 0.8 < (counter("io", "read_bytes") - before) / own < 1.3
+
+
+def rewrite(path):
+    status = path.stat()
+    path.write_bytes(bytes(status.st_size))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns + 10**9))
+
+
+@pytest.mark.parametrize("suffix", ["bin", "idx"])
+@pytest.mark.parametrize("read_before", [False, True])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda path: os.truncate(path, 50), "changed after it was opened.*now has 50"),
+        (lambda path: os.truncate(path, path.stat().st_size - 2), "changed after it was opened"),
+        (rewrite, "modification time"),
+        (os.unlink, "is missing"),
+    ],
+)
+def test_a_file_that_changes_is_an_error(tmp_path, suffix, read_before, change, message):
+    jd.write(tmp_path / "s", np.ones((2000, 10), int))
+    rows = jd.load(tmp_path).windows(10, tail="pad")
+    if read_before:
+        rows.read()
+    change(tmp_path / f"s.{suffix}")
+    with pytest.raises(jd.DataError, match=rf"s\.{suffix} .*{message}"):
+        rows[-1]
+
+
+def test_fields_that_are_not_selected_are_not_read(tmp_path):
+    for gone, kept in ("idx", "inputs"), ("bin", "positions"):
+        jd.write(tmp_path / "s", [range(9)])
+        rows = jd.load(tmp_path).windows(4)
+        (tmp_path / f"s.{gone}").unlink()
+        assert rows.select(kept)[0][kept].tolist() == [0, 1, 2, 3]
