@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxdata._base.arrays import Array, Ints, edges_of, expand, first_misfit, groups
+from jaxdata._base.arrays import Array, Ints, edges_of, first_misfit, groups
+from jaxdata._base.copying import copy_runs
 from jaxdata._base.errors import DataError
 
 Runs = Callable[[int, int], Array]
@@ -33,26 +34,26 @@ def interleaved(
     where: Callable[[int], str],
 ) -> Runs:
     """Runs from several places: `find(label, numbers)` finds those that have one label."""
-    edges = edges_of(sizes)
+    edges = edges_of(sizes) * dtype.itemsize
     parts = [(numbers, find(label, numbers)) for label, numbers in groups(labels)]
 
-    def read_part(out: Array, i: int, j: int, numbers: Ints, runs: Runs) -> None:
-        low, high = numbers.searchsorted((i, j)).tolist()
-        if low < high:
-            tokens, places = (
-                runs(low, high),
-                expand(edges[numbers[low:high]], sizes[numbers[low:high]]),
-            )
-            check_fit(
-                tokens, dtype, lambda k: where(int(edges.searchsorted(places[k], "right")) - 1)
-            )
-            out[places - edges[i]] = tokens
+    def converted(tokens: Array, numbers: Ints) -> Array:
+        check_fit(tokens, dtype, lambda k: where(numbers.repeat(sizes[numbers])[k]))
+        return tokens.astype(dtype, copy=False)
 
     def read(i: int, j: int) -> Array:
-        out = np.empty(edges[j] - edges[i], dtype)
+        out = np.empty(edges[j] - edges[i], np.uint8)
         for numbers, runs in parts:
-            read_part(out, i, j, numbers, runs)
-        return out
+            low, high = numbers.searchsorted((i, j)).tolist()
+            if low < high:
+                these = numbers[low:high]
+                tokens = converted(runs(low, high), these)
+                if len(these) == j - i:
+                    return tokens
+                counts = sizes[these] * dtype.itemsize
+                source = tokens.view(np.uint8)
+                copy_runs(out, edges[these] - edges[i], source, edges_of(counts)[:-1], counts)
+        return out.view(dtype)
 
     return read
 
