@@ -99,3 +99,16 @@ def test_damage_deep_in_a_large_index_gives_an_error_or_the_right_rows(tmp_path,
             errors.append(str(error))
     assert errors
     assert all("s.idx is damaged near document" in error for error in errors)
+
+
+@pytest.mark.parametrize("value", [2909, 7003, 7007, 9053])
+def test_one_wrong_boundary_spoils_neither_document_nor_a_cut_there(tmp_path, value):
+    jd.write(tmp_path / "s", np.ones((10_000, 4), int))
+    patch(tmp_path / "s.idx", 34 + 12 * 10_000 + 8 * 7005, struct.pack("<q", value))
+    dataset = jd.load(tmp_path)
+    for view in dataset[7004:7005], dataset[7005:7006], dataset[7005:], dataset[:7005]:
+        with pytest.raises(jd.DataError, match=r"damaged near document 7,00[45]"):
+            view.windows(4)
+    for row in 7004, 7005:
+        with pytest.raises(jd.DataError, match=f"damaged near document {row:,}"):
+            dataset[row]
