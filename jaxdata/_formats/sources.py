@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 
 from jaxdata._base.errors import DataError, MissingFileError
 from jaxdata._formats.binidx.header import pair_of
-from jaxdata._storage.listing import files_in, is_pattern, matches, natural_key
+from jaxdata._storage.listing import (
+    absolute,
+    files_in,
+    is_pattern,
+    local_path,
+    matches,
+    natural_key,
+)
 
 Path = str | os.PathLike[str]
 Source = Path | Sequence[Path]
@@ -29,25 +36,29 @@ def paths_of(source: Source) -> list[str]:
 
 def find_pairs(paths: Sequence[str]) -> list[Pair]:
     """The index and data file of every shard, as absolute paths, in the order of the dataset."""
-    named = set(paths)
+    paths = [local_path(path) for path in paths]
+    named = set(map(os.path.abspath, paths))
     found = []
     for path in paths:
         # A listing of a folder names both files of a shard, and doesn't mean it twice.
-        if (pair := pair_of(path)) and path == pair[1] and pair[0] in named:
+        if (pair := pair_of(path)) and path == pair[1] and os.path.abspath(pair[0]) in named:
             continue
-        found += _pairs_at(os.path.expanduser(path))
+        found += _pairs_at(path)
     return found
 
 
 def _pairs_at(path: str) -> list[Pair]:
     if not path:
         raise MissingFileError("load was given an empty path. Use '.' for the current folder.")
-    if "://" in path:
-        raise ValueError("load reads local files, not URLs. Copy the shards to a disk first.")
     as_prefix = _pairs([name for name in (path + ".idx", path + ".bin") if os.path.lexists(name)])
     if os.path.isdir(path):
         return _folder_or_prefix(path, as_prefix)
     if os.path.lexists(path) and (as_file := _pairs([path])):
+        if as_prefix:
+            raise DataError(
+                f"{path} is both a file of one shard and the prefix of another. Write"
+                f" '{path[:-4]}' for the first, or '{path}.idx' for the second."
+            )
         return as_file
     if as_prefix:
         return as_prefix
@@ -88,13 +99,8 @@ def _matching(pattern: str) -> list[Pair]:
 
 def _pairs(paths: Iterable[str]) -> list[Pair]:
     """Each shard that one of these files belongs to, once, in natural order."""
-    pairs = {pair for path in paths if (pair := pair_of(_absolute(path)))}
+    pairs = {pair for path in paths if (pair := pair_of(absolute(path)))}
     return sorted(pairs, key=lambda pair: natural_key(pair[0]))
-
-
-def _absolute(path: str) -> str:
-    # Not abspath, which would resolve `link/..` by its spelling and reach another file.
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def _check_path(path: str) -> str:

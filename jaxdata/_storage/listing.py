@@ -1,4 +1,4 @@
-"""Lists folders and patterns in an order that is the same on every machine."""
+"""Paths, folders and patterns, in an order that is the same on every machine."""
 
 import glob
 import os
@@ -33,3 +33,15 @@ def files_in(folder: str) -> list[str]:
         raise DataError(
             f"The folder {folder} can't be listed: {error.strerror}. Check its permissions."
         ) from None
+
+
+def local_path(path: str) -> str:
+    """`path` with `~` expanded. Refuses a URL, which would pass for a path in an odd folder."""
+    if "://" in path:
+        raise ValueError("jaxdata reads and writes local files, not URLs. Use a path on a disk.")
+    return os.path.expanduser(path)
+
+
+def absolute(path: str) -> str:
+    # Not abspath, which would resolve `link/..` by its spelling and reach another file.
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)

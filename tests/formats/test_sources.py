@@ -28,7 +28,7 @@ def firsts(source):
         ("d/s?", [1, 2]),
         (["d/s10", "d/s[12].idx", "d/sub"], [10, 1, 2, 99]),
         (("d/s2", "d/s2"), [2, 2]),
-        (["d/s1.bin", "d/s1.idx", "d/s2.bin"], [1, 2]),
+        (["./d/s1.bin", "d/s1.idx", "d/s2.bin"], [1, 2]),
     ],
 )
 def test_sources(source, expected):
@@ -89,3 +89,16 @@ def test_other_mistakes(tmp_path):
     (tmp_path / "d/s5.idx").symlink_to("nowhere")
     with pytest.raises(FileNotFoundError, match=r"s5\.idx is missing"):
         jd.load("d")
+
+
+def test_write_and_load_mean_the_same_place_by_a_path(tmp_path):
+    (tmp_path / "link").symlink_to("d/sub")
+    jd.write("link/../z", [[3]])
+    assert firsts("link/../z") == firsts("d/z") == [3]
+    jd.write("d/z.bin", [[4]])
+    with pytest.raises(jd.DataError, match="both a file of one shard and the prefix"):
+        jd.load("d/z.bin")
+    assert (firsts("d/z"), firsts("d/z.bin.idx")) == ([3], [4])
+    for call in jd.load, lambda url: jd.write(url, []):
+        with pytest.raises(ValueError, match="not URLs"):
+            call("s3://bucket/web")

@@ -72,7 +72,7 @@ def _open_one(path: str, partner: str) -> File:
     if not os.path.lexists(path):
         raise MissingFileError(
             f"{path} is missing, and {partner} can't be read without it. Put the .idx and the"
-            " .bin side by side, under one name."
+            " .bin side by side, under one name. If the .bin is in pieces, join them first."
         )
     file = File(path)
     file.check_fetched()

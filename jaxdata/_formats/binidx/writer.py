@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from jaxdata._base.arrays import Array, edges_of, first_misfit
 from jaxdata._base.errors import DataError
 from jaxdata._formats.binidx.header import HEADER, MAGIC, MEGATRON_DTYPES
+from jaxdata._storage.listing import absolute, local_path
 from jaxdata._storage.staging import StagedFile
 
 _CODES = {name: code for code, name in MEGATRON_DTYPES.items()}
@@ -35,10 +36,10 @@ def write(
             int64 that holds every token.
     """
     stored = _storage_dtype("uint16" if dtype is None else dtype)
-    path = os.path.expanduser(os.fspath(prefix))
+    path = local_path(os.fspath(prefix))
     if not os.path.basename(path):
         raise ValueError(f"The prefix {path!r} has no file name. Add one: '{path}shard_0'.")
-    path = os.path.abspath(path)
+    path = absolute(path)
     lengths = array("i")
     with StagedFile(path + ".bin") as data, StagedFile(path + ".idx") as index:
         for number, document in enumerate(documents):
@@ -90,6 +91,8 @@ def _tokens_of(document: Any, name: str) -> Array:
         raise DataError(
             f"{name} is {document!r:.60}, not a flat sequence of integers within 64 bits. Pass"
             " one sequence of token ids for each document, as in [[5, 6, 7], [8, 9]]."
+            + " Tokenize text first, or encode it to bytes."
+            * isinstance(document, str)
         )
     if len(tokens) > _LONGEST_DOCUMENT:
         raise DataError(
