@@ -33,7 +33,7 @@ class Assembler:
         self._stage: _Stage | None = None
         self._lock = threading.Lock()
         self._prepared: dict[int, Callable[[], Batch]] = {}
-        self._next, self._at_once = start, 1
+        self._next, self._rows_at_once, self._last_count = start, 1, 1
 
     def __call__(self, step: int) -> Batch:
         build = self._prepared.pop(step, None)
@@ -46,25 +46,26 @@ class Assembler:
 
     def prepare_ahead(self) -> None:
         """Prepares more steps before they are needed, unless another thread is at it."""
-        if len(self._prepared) < self._at_once and self._lock.acquire(blocking=False):
+        if len(self._prepared) < self._last_count and self._lock.acquire(blocking=False):
             try:
                 self._prepare_more()
             finally:
                 self._lock.release()
 
     def _prepare_more(self) -> None:
-        steps = range(self._next, min(self._next + self._at_once, self._batches.order.num_steps))
-        if not steps:
+        order, first = self._batches.order, self._next
+        if first == order.num_steps:
             return
-        self._next = steps.stop
+        # In rows, so that what was learnt early in a ramp holds for its larger batches.
+        count = order.ramp.whole_steps(order.position(first) + self._rows_at_once) - first
+        self._last_count = min(max(count, 1), _MOST_STEPS_AT_ONCE, order.num_steps - first)
+        self._next += self._last_count
         began = time.thread_time()
         # If one of these steps is at fault, it raises when it is prepared alone, in its turn.
         with suppress(Exception):
-            self._prepared.update(self._prepare(steps))
-        if (spent := time.thread_time() - began) < _SECONDS_AT_ONCE / 2:
-            self._at_once = min(2 * self._at_once, _MOST_STEPS_AT_ONCE)
-        elif spent > _SECONDS_AT_ONCE * 1.5:
-            self._at_once = max(self._at_once // 2, 1)
+            self._prepared.update(self._prepare(range(first, self._next)))
+        growth = min(2.0, _SECONDS_AT_ONCE / max(time.thread_time() - began, 1e-6))
+        self._rows_at_once = int(growth * (order.position(self._next) - order.position(first)))
 
     def _prepare(self, steps: range) -> dict[int, Callable[[], Batch]]:
         order, reader = self._batches.order, self._batches.reader
