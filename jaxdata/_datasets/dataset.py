@@ -54,6 +54,8 @@ class Dataset:
             text = f"[{rows.start}:{rows.stop}{f':{rows.step}' * (rows.step != 1)}]"
             arguments = rows.start, len(rows), rows.step
             return self._then(Slice(self._reader, rows), "slice", arguments, text)
+        if isinstance(index, tuple | bool):
+            raise TypeError(f"ds[{index!r}] is unclear. Use ds[i] for a row, ds[[i, j]] for two.")
         if isinstance(index, SupportsIndex) and np.ndim(index) == 0:  # type: ignore[arg-type]
             return self._rows(np.array([row_number(operator.index(index), len(self))]))[0]
         picked = row_numbers(index, len(self))

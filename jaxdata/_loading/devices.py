@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdata._base.arrays import Array, Ints
 from jaxdata._loading.placement import VALID, Batch, Shapes, Share, UnevenBatchError
@@ -25,7 +25,7 @@ class DevicePlacement:
                 " Give a sharding for each field, or keep fewer fields with select."
             )
         self._shardings = {name: _resolve(each) for name, each in given.items()}
-        self._shardings.setdefault(VALID, self._shardings[fields[0]])
+        self._shardings.setdefault(VALID, next(iter(self._shardings.values())))
 
     def dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         with jax.enable_x64(self._x64):
@@ -46,7 +46,10 @@ class DevicePlacement:
 
         def put(columns: Mapping[str, Array]) -> Batch:
             wide = any(column.dtype.itemsize >= 8 for column in columns.values())
-            with jax.enable_x64(self._x64) if wide else nullcontext():
+            with (
+                jax.enable_x64(self._x64) if wide else nullcontext(),
+                jax.transfer_guard_host_to_device("allow"),  # These transfers are meant.
+            ):
                 return {name: puts[name](column) for name, column in columns.items()}
 
         return Share(slots, put)
@@ -100,16 +103,20 @@ def _resolve(sharding: Any) -> Sharding | None:
                 f"sharding={sharding} needs a mesh, and none is current. Make the loader under"
                 " `with jax.set_mesh(mesh):`, or pass jax.NamedSharding(mesh, spec)."
             )
-        return NamedSharding(mesh, sharding)
+        sharding = NamedSharding(mesh, sharding)
     if isinstance(sharding, jax.Device):
-        return SingleDeviceSharding(sharding)
+        # The class has given way to the function in newer versions of JAX.
+        make = getattr(jax.sharding, "make_single_device_sharding", None)
+        return (make or jax.sharding.SingleDeviceSharding)(sharding)
     if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
         raise ValueError(f"{sharding} has a mesh without devices. Use one from jax.make_mesh.")
+    if isinstance(sharding, NamedSharding) and PartitionSpec.UNCONSTRAINED in tuple(sharding.spec):
+        raise ValueError(f"{sharding.spec} leaves an axis open. Give it a mesh axis, or None.")
     if isinstance(sharding, Sharding):
         return sharding
     raise TypeError(
         "sharding must be a jax Sharding, a PartitionSpec, a Device, None, a dict of these by"
-        f" field, or jd.Host(), but got {sharding!r:.80}."
+        f" field, or jd.Host() for all the fields at once, but got {sharding!r:.80}."
     )
 
 

@@ -37,7 +37,7 @@ class LoaderIterator:
     """A pass over a `Loader` that prefetches in the background. Get one from `loader.iter()`.
 
     Its threads end with the pass, on an error, on `close`, and when it is dropped. After an error
-    or Ctrl-C it stays at the step that failed, and `next` tries that step again.
+    it stays at the step that failed, and `next` tries that step again.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class LoaderIterator:
                 self._stop()
                 raise
             self._waited += time.perf_counter() - began
-            # Last, so that an interruption is all but sure to find the step not yet taken.
+            # Last, so that Ctrl-C during the wait finds the step not yet taken.
             self._served, self._step = self._served + 1, step + 1
             return step, batch
 

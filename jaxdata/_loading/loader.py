@@ -177,7 +177,11 @@ class Loader:
     def _batch_step(self, step: int) -> int:
         number = integer("step", step, least=-INT64_MAX)
         count = self._order.num_steps
-        if not (0 if self._order.epochs is None else -count) <= number < count:
+        if number < 0 and self._order.epochs is None:
+            raise IndexError(
+                f"There is no step {number:,}: an endless pass has no end to count from."
+            )
+        if not -count <= number < count:
             has = f"steps 0 to {count - 1:,}" if count else "no steps"
             raise IndexError(f"There is no step {number:,}: the pass has {has}.")
         return number % count

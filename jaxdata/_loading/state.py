@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxdata._base.arguments import flag, integer, seed_value
 from jaxdata._base.errors import StateError
 from jaxdata._datasets.recipe import Recipe
@@ -98,7 +100,7 @@ def _parsed(state: Any) -> State:
                     (integer("a stage's step", step), integer("a stage's size", size, least=1))
                     for step, size in state["batch_sizes"]
                 ],
-                "shuffle": flag("shuffle", state["shuffle"]),
+                "shuffle": flag("shuffle", np.asarray(state["shuffle"]).tolist()),
                 "seed": seed_value(state["seed"]),
                 "last": str(state["last"]),
                 "data": {str(name): str(value) for name, value in dict(state["data"]).items()},

@@ -52,7 +52,7 @@ def test_bad_indices(documents):
     for index in 7, -8, 2**70, [0, 7], [-8], np.array([2**64 - 1], np.uint64), [True]:
         with pytest.raises(IndexError, match="7 rows"):
             documents[index]
-    for index in 1.0, [0.5], [[0]], None, "tokens":
+    for index in 1.0, [0.5], [[0]], None, "tokens", (0, 1), True:
         with pytest.raises(TypeError):
             documents[index]
 

@@ -167,3 +167,17 @@ def test_an_integer_never_wraps(corpus):
         wide = [jd.Loader(documents, 2, sharding=each) for each in (None, sharding)]
     for loader in *wide, jd.Loader(documents, 2, sharding=jd.Host()):
         assert np.asarray(next(iter(loader))["tokens"]).tolist() == [[1], [2**32 + 5]]
+
+
+def test_batches_pass_the_transfer_guard(rows):
+    loader = jd.Loader(rows, 16, shuffle=True, sharding=jax.NamedSharding(mesh_of(), P("data")))
+    with jax.transfer_guard("disallow"):
+        batch = loader[0]
+    oracle.assert_same(batch, expected_batch(0))
+
+
+def test_shardings_that_name_no_place(rows):
+    with pytest.raises(ValueError, match="leaves an axis open"):
+        jd.Loader(rows, 16, sharding=jax.NamedSharding(mesh_of(), P("data", P.UNCONSTRAINED)))
+    with pytest.raises(TypeError, match="all the fields at once"):
+        jd.Loader(rows.select("inputs"), 16, sharding={"inputs": jd.Host()})

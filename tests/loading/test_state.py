@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
@@ -85,7 +86,7 @@ def test_a_state_survives_a_move_more_epochs_and_numpy_numbers(tmp_path):
     state = jd.Loader(jd.load(tmp_path / "old").windows(4), 5, shuffle=True).state(4)
     shutil.move(tmp_path / "old", tmp_path / "new")
     loader = jd.Loader(jd.load(tmp_path / "new").windows(4), {0: 5, 6: 2}, shuffle=True, epochs=2)
-    state |= {"step": np.int32(4), "batch_sizes": np.array(state["batch_sizes"])}
+    state = jax.tree.map(np.asarray, state) | {"step": np.int32(4)}
     assert all_ids(loader.iter(state=state)) == all_ids(loader)[4:]
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 import tracemalloc
 
 import numpy as np
@@ -124,6 +125,7 @@ def test_ctrl_c_ends_a_process(shard):
 
 def test_an_iterator_carries_on_after_ctrl_c_at_any_moment(numbered):
     batches = jd.Loader(numbered(997), 1, epochs=None, sharding=jd.Host()).iter()
+    during_waits = 0
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for delay in np.random.default_rng(0).uniform(1e-4, 4e-3, 300):
@@ -134,12 +136,15 @@ def test_an_iterator_carries_on_after_ctrl_c_at_any_moment(numbered):
                     step = batches.step
                     assert ids(next(batches)) == [step % 997]
                 signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt:
-                pass
+            except KeyboardInterrupt as interrupt:
+                calls = traceback.extract_tb(interrupt.__traceback__)
+                if any(call.name == "take" for call in calls):  # It came during the wait.
+                    assert batches.step == step
+                    during_waits += 1
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
-    assert batches.step > 300
+    assert during_waits
     batches.close()
     assert threads() == 0
 
