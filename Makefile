@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# The build of JAX for this machine's accelerators. To choose: make demo JAX='jax[cuda13]'
+# The build of JAX for this machine's accelerators. To choose another, remove the environment and
+# run: make demo JAX='jax[cuda13]'
 JAX ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo 'jax[cuda12]'; \
-	elif [ -e /dev/accel0 ] || [ -e /dev/vfio/0 ]; then echo 'jax[tpu]'; else echo jax; fi)
+	elif [ -e /dev/accel0 ] || grep -qs 0x1ae0 /sys/bus/pci/drivers/vfio-pci/*/vendor; \
+	then echo 'jax[tpu]'; else echo jax; fi)
 
 .PHONY: demo test bench
 

@@ -61,7 +61,12 @@ def main() -> int:
     read = show("Out of the page cache, bytes read for each byte needed", ratios)
     rates, _ = measures.uncached_rates(corpus, sharding, options.rounds, 10, loop_steps=10)
     show("The first 10 batches as the cache fills, million tokens a second", rates)
-    starts = show("Milliseconds to the first batch", measures.start_times(corpus, sharding, 21))
+    small = Corpus.build(options.folder, options.tokens // 100)
+    starts = show(
+        "Milliseconds to the first batch", measures.start_times(corpus, small, sharding, 21)
+    )
+    rates = measures.other_input_rates(corpus, sharding, options.rounds, options.seconds)
+    show("jaxdata on other inputs, 2 fields, million tokens a second", rates)
 
     def over(rates: dict, peer: str) -> float:
         return rates["jaxdata"] / max(rates[name] for name in rates if name.startswith(peer))
@@ -72,7 +77,7 @@ def main() -> int:
         ("five fields, over Grain's best", over(five, "Grain"), ">=", 7),
         ("out of the page cache, over the memmap loop", over(cold, "memmap"), ">=", 10),
         ("out of the page cache, bytes read over needed", read["jaxdata"], "<=", 3),
-        ("slower start over quicker", max(starts.values()) / min(starts.values()), "<=", 5),
+        ("slowest start over quickest", max(starts.values()) / min(starts.values()), "<=", 5),
         ("private MB, at most", max(gains), "<=", 100),
         ("private MB, second half less first", late - early, "<=", 10),
     ]

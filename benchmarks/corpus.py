@@ -25,6 +25,13 @@ class Corpus:
             jd.write(prefix, _documents(num_tokens), dtype="uint16")
         return cls(str(prefix))
 
+    def in_shards(self, count: int) -> list["Corpus"]:
+        shards = [Corpus(f"{self.prefix}_in_{count}/{number}") for number in range(count)]
+        for shard, part in zip(shards, jd.load(self.prefix).split([1] * count), strict=True):
+            if not os.path.exists(shard.prefix + ".idx"):
+                jd.write(shard.prefix, part, dtype="uint16")
+        return shards
+
     def tokens(self) -> np.ndarray:
         # A plain ndarray: slicing the memmap subclass is several times slower.
         return np.asarray(np.memmap(self.prefix + ".bin", np.uint16, "r"))
@@ -36,7 +43,7 @@ class Corpus:
     def warm(self) -> None:
         for suffix in ".bin", ".idx":
             with open(self.prefix + suffix, "rb", buffering=0) as file:
-                buffer = bytearray(2**22)
+                buffer = bytearray(2**20)
                 while file.readinto(buffer):
                     pass
 

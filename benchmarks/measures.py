@@ -10,6 +10,7 @@ from functools import partial
 import jax
 import numpy as np
 
+import jaxdata as jd
 from benchmarks import sides
 from benchmarks.corpus import BATCH_SIZE, FIVE_FIELDS, SEQ_LEN, TWO_FIELDS, Corpus
 
@@ -92,15 +93,42 @@ def uncached_rates(
     return rates, ratios
 
 
-def start_times(corpus: Corpus, sharding, rounds: int) -> dict:
-    """Milliseconds from `jd.load` to the first ready batch."""
+def other_input_rates(corpus: Corpus, sharding, rounds: int, seconds: float) -> dict:
+    """jaxdata alone, on the same tokens in forms that take more work than one shard does."""
+    whole, shards = jd.load(corpus.prefix), corpus.in_shards(1000)
+    forms = {
+        "one shard": whole,
+        "1,000 shards": jd.load([shard.prefix for shard in shards]),
+        "documents shuffled": whole.shuffle(0),
+        "concat of two halves": jd.concat(whole.split(0.5)),
+    }
+    rates = defaultdict(list)
+    for _, (name, documents) in itertools.product(range(rounds), forms.items()):
+        for each in corpus, *shards:
+            each.warm()
+        with sides.jaxdata_loader(documents, TWO_FIELDS, sharding).iter() as batches:
+            _rate(batches, seconds / 2)
+            rates[name].append(_rate(batches, seconds))
+    return rates
+
+
+def start_times(corpus: Corpus, small: Corpus, sharding, rounds: int) -> dict:
+    """Milliseconds from `jd.load` to the first ready batch. An index would grow with the corpus."""
+
+    def loader(which: Corpus) -> jd.Loader:
+        return sides.jaxdata_loader(jd.load(which.prefix), FIVE_FIELDS, sharding)
+
+    starts = {
+        "step 0": (corpus, None),
+        "resume at step 10**9": (corpus, loader(corpus).state(10**9)),
+        "step 0, corpus 100 times smaller": (small, None),
+    }
     corpus.warm()
-    loader = sides.jaxdata_loader(corpus, FIVE_FIELDS, sharding)
-    states = {"step 0": None, "step 10**9": loader.state(10**9)}
+    small.warm()
     times = defaultdict(list)
-    for _, (name, state) in itertools.product(range(rounds), states.items()):
+    for _, (name, (which, state)) in itertools.product(range(rounds), starts.items()):
         began = time.perf_counter()
-        with sides.jaxdata_loader(corpus, FIVE_FIELDS, sharding).iter(state=state) as batches:
+        with loader(which).iter(state=state) as batches:
             jax.block_until_ready(next(batches))
             times[name].append((time.perf_counter() - began) * 1e3)
     return times
@@ -114,7 +142,7 @@ def private_memory(corpus: Corpus, sharding, steps: int) -> list[float]:
     corpus.warm()
     jax.block_until_ready(jax.device_put(np.zeros(BATCH_SIZE), sharding))
     before, gains = _proc("status", "RssAnon"), []
-    with sides.jaxdata_loader(corpus, FIVE_FIELDS, sharding).iter() as batches:
+    with sides.jaxdata_loader(jd.load(corpus.prefix), FIVE_FIELDS, sharding).iter() as batches:
         for step, batch in itertools.islice(batches.with_steps(), steps):
             if step % 100 == 99:
                 prefetched = sides.PREFETCH * sum(array.nbytes for array in batch.values())

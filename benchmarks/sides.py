@@ -17,13 +17,13 @@ GRAIN_SETTINGS = {
 }
 
 
-def jaxdata_loader(corpus: Corpus, fields, sharding, seed: int = 0) -> jd.Loader:
-    rows = jd.load(corpus.prefix).windows(SEQ_LEN).select(*fields)
+def jaxdata_loader(documents: jd.Dataset, fields, sharding, seed: int = 0) -> jd.Loader:
+    rows = documents.windows(SEQ_LEN).select(*fields)
     return jd.Loader(rows, BATCH_SIZE, shuffle=True, seed=seed, epochs=None, sharding=sharding)
 
 
 def jaxdata_batches(corpus: Corpus, fields, sharding, seed: int):
-    with jaxdata_loader(corpus, fields, sharding, seed).iter() as batches:
+    with jaxdata_loader(jd.load(corpus.prefix), fields, sharding, seed).iter() as batches:
         yield from batches
 
 
