@@ -1,7 +1,7 @@
-"""Puts this process's rows on its devices, as their part of a global `jax.Array`."""
+"""Resolves a `sharding`, and works out which rows this process's devices hold."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxdata._base.arrays import Array, Ints
+from jaxdata._base.arrays import Array
 from jaxdata._loading.placement import VALID, Batch, Shapes, Share, UnevenBatchError
+from jaxdata._loading.transfer import ShardedTransfer
 
 
 class DevicePlacement:
@@ -41,7 +42,8 @@ class DevicePlacement:
         runs = {index[0].indices(size) for each in indices.values() for index in each}
         slots = np.unique(np.concatenate([np.arange(0), *(np.arange(*run) for run in runs)]))
         puts = {
-            name: self._put(whole[name], shardings[name], indices[name], slots) for name in whole
+            name: ShardedTransfer(whole[name], each, slots) if each else self._put_uncommitted
+            for name, each in shardings.items()
         }
 
         def put(columns: Mapping[str, Array]) -> Batch:
@@ -59,30 +61,6 @@ class DevicePlacement:
         if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
             return sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
         return sharding
-
-    def _put(
-        self,
-        shape: tuple[int, ...],
-        sharding: Sharding | None,
-        indices: list[tuple[slice, ...]],
-        slots: Ints,
-    ) -> Callable[[Array], jax.Array]:
-        if sharding is None:
-            return self._put_uncommitted
-        # Where each device's rows lie among this process's, by their first row in the batch.
-        local = {None: slice(None)} | {
-            rows.start: slice(*slots.searchsorted(rows.indices(shape[0])[:2]).tolist())
-            for rows, *_ in indices
-        }
-
-        def put(column: Array) -> jax.Array:
-            def part(index: Any) -> Array:
-                return column[local[index[0].start], *index[1:]]
-
-            # Not device_put: with several processes it runs a collective, and hangs in a thread.
-            return jax.make_array_from_callback(shape, sharding, part, dtype=column.dtype)
-
-        return put
 
     def _put_uncommitted(self, column: Array) -> jax.Array:
         with jax.default_device(self._default_device):

@@ -4,6 +4,7 @@ import pytest
 from jax.sharding import AxisType, Mesh
 
 import jaxdata as jd
+from jaxdata._loading import transfer
 from tests import oracle
 from tests.oracle import all_ids, ids
 
@@ -181,3 +182,12 @@ def test_shardings_that_name_no_place(rows):
         jd.Loader(rows, 16, sharding=jax.NamedSharding(mesh_of(), P("data", P.UNCONSTRAINED)))
     with pytest.raises(TypeError, match="all the fields at once"):
         jd.Loader(rows.select("inputs"), 16, sharding={"inputs": jd.Host()})
+
+
+def test_a_jax_newer_than_the_tested_ones_gives_the_same_batches(rows, monkeypatch):
+    monkeypatch.setattr(transfer, "_NEWEST_TESTED_JAX", (0,))
+    monkeypatch.delattr(transfer, "batched_device_put", raising=False)
+    sharding = jax.NamedSharding(mesh_of(), P("data", "model"))
+    loader = jd.Loader(rows, 16, shuffle=True, sharding=sharding)
+    for step, batch in zip(range(4), loader, strict=True):
+        oracle.assert_same(batch, expected_batch(step))
