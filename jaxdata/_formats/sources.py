@@ -37,14 +37,20 @@ def paths_of(source: Source) -> list[str]:
 def find_pairs(paths: Sequence[str]) -> list[Pair]:
     """The index and data file of every shard, as absolute paths, in the order of the dataset."""
     paths = [local_path(path) for path in paths]
-    named = set(map(os.path.abspath, paths))
+    named = set(map(_place, paths))
     found = []
     for path in paths:
         # A listing of a folder names both files of a shard, and doesn't mean it twice.
-        if (pair := pair_of(path)) and path == pair[1] and os.path.abspath(pair[0]) in named:
+        if (pair := pair_of(path)) and path == pair[1] and _place(pair[0]) in named:
             continue
         found += _pairs_at(path)
     return found
+
+
+def _place(path: str) -> tuple[str, str]:
+    """The same for every spelling of a path, and only for those: `link/..` is not `.`."""
+    folder, name = os.path.split(path)
+    return os.path.realpath(folder), name
 
 
 def _pairs_at(path: str) -> list[Pair]:

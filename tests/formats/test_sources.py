@@ -95,6 +95,9 @@ def test_write_and_load_mean_the_same_place_by_a_path(tmp_path):
     (tmp_path / "link").symlink_to("d/sub")
     jd.write("link/../z", [[3]])
     assert firsts("link/../z") == firsts("d/z") == [3]
+    jd.write("z", [[8]])
+    assert firsts(["z.idx", "link/../z.bin"]) == [8, 3]
+    assert firsts(["d/z.idx", "link/../z.bin"]) == [3]
     jd.write("d/z.bin", [[4]])
     with pytest.raises(jd.DataError, match="both a file of one shard and the prefix"):
         jd.load("d/z.bin")
