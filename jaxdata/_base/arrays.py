@@ -29,6 +29,11 @@ def locate(edges: Ints, places: Ints) -> tuple[Ints, Ints]:
     return runs, places - edges[runs]
 
 
+def touched(edges: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    """The first run that each non-empty range touches, and the run after its last."""
+    return locate(edges, starts)[0], edges.searchsorted(stops, "left")
+
+
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     """Each distinct label, with the places that have it in ascending order."""
     if len(labels):

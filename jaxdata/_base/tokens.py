@@ -15,9 +15,9 @@ Runs = Callable[[int, int], Array]
 """Runs of tokens that have been found. `runs(i, j)` reads runs i up to j, end to end."""
 
 
-def grouped(runs: Runs, groups: Ints, count: int) -> Runs:
-    """`count` longer runs, where run i of `runs` is part of `groups[i]`, which never falls."""
-    edges = edges_of(np.bincount(groups, minlength=count))
+def grouped(runs: Runs, owners: Ints, count: int) -> Runs:
+    """`count` longer runs, where run i of `runs` is part of `owners[i]`, which never falls."""
+    edges = edges_of(np.bincount(owners, minlength=count))
     return lambda i, j: runs(int(edges[i]), int(edges[j]))
 
 

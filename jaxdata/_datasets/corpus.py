@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxdata._base.arrays import Ints, edges_of, expand, locate
+from jaxdata._base.arrays import Ints, edges_of, expand, locate, touched
 from jaxdata._base.reader import Fetch, Field, Reader, Request, Tape
 from jaxdata._base.spans import RowSpans, Spans
 from jaxdata._base.tokens import Runs, grouped, separately
@@ -91,8 +91,8 @@ class Corpus(Reader):
     def _by_shard(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """Cuts ranges where shards end. Gives each piece's range, shard, start and stop in it."""
         edges = self._token_edges
-        first = edges.searchsorted(starts, "right") - 1
-        counts = edges.searchsorted(stops, "left") - first
+        first, after = touched(edges, starts, stops)
+        counts = after - first
         ranges, which = np.arange(len(starts)).repeat(counts), expand(first, counts)
         starts = np.maximum(starts[ranges] - edges[which], 0)
         stops = np.minimum(stops[ranges], edges[which + 1]) - edges[which]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxdata._base.arrays import Ints, edges_of, expand
+from jaxdata._base.arrays import Ints, edges_of, expand, touched
 from jaxdata._base.reader import Reader
 from jaxdata._base.spans import RowSpans
 
@@ -28,8 +28,7 @@ class LengthSums:
 
     def spans(self, starts: Ints, stops: Ints) -> RowSpans:
         """The documents in each non-empty range of offsets, a row for each range."""
-        first = self._edges.searchsorted(starts, "right") - 1
-        after = self._edges.searchsorted(stops, "left")
+        first, after = touched(self._edges, starts, stops)
         counts = np.minimum(after * self._block, len(self._documents)) - first * self._block
         documents = expand(first * self._block, counts)
         lengths = self._documents.lengths(documents)

@@ -45,12 +45,13 @@ class Index:
         """The token offsets at which documents start and stop, checked against their lengths."""
         first, after = self._boundary(documents), self._boundary(documents + 1)
         start, stop = self._pointer(first), self._pointer(after)
-        agree = start + self._length(first) * self._width == stop
         if (after > first + 1).any():
             agree = self._ends_at(first, self._pointer(first + 1)) & self._ends_at(after - 1, stop)
             # No length vouches for a boundary, but a wrong one is out of order with a neighbour.
             agree &= self._boundary(np.maximum(documents - 1, 0)) <= first
             agree &= self._boundary(np.minimum(documents + 2, self._documents)) >= after
+        else:
+            agree = start + self._length(first) * self._width == stop
         sound = (first >= 0) & (after <= self._sequences) & ((first == after) | agree)
         sound &= (first <= after) & (start >= 0) & (start <= stop) & (stop <= self._size)
         # A hole of zeros, as a broken download leaves, agrees with itself. But a later document
