@@ -1,23 +1,35 @@
-"""Memory-mapped token shards to sharded `jax.Array`s, in an order that resumes on any topology."""
+"""Token shards and records to sharded `jax.Array`s, in an order that resumes on any topology."""
 
 from jaxdata._base.errors import DataError, StateError
-from jaxdata._datasets.dataset import Dataset, concat
-from jaxdata._datasets.load import load
+from jaxdata._datasets.combine import concat, zip
+from jaxdata._datasets.dataset import Dataset
+from jaxdata._datasets.load import load, stream
+from jaxdata._datasets.stream import Stream
 from jaxdata._formats.binidx.writer import write
+from jaxdata._front.config import from_config
 from jaxdata._loading.iterator import Progress
 from jaxdata._loading.loader import Loader
 from jaxdata._loading.placement import Host
+from jaxdata._loading.strategies import BatchStrategy, FixedSize
+from jaxdata._storage.cache import Cache
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "BatchStrategy",
+    "Cache",
     "DataError",
     "Dataset",
+    "FixedSize",
     "Host",
     "Loader",
     "Progress",
     "StateError",
+    "Stream",
     "concat",
+    "from_config",
     "load",
+    "stream",
     "write",
+    "zip",
 ]

@@ -4,6 +4,7 @@ from pathlib import Path
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["HF_DATASETS_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import hypothesis
 import numpy as np
@@ -13,6 +14,14 @@ import jaxdata as jd
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def default_cache(tmp_path_factory, monkeypatch):
+    """Keeps the tests, and the processes that they start, out of the user's own cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder / "jaxdata"
 
 
 @pytest.fixture
@@ -35,6 +44,18 @@ def numbered(corpus):
         return corpus([np.arange(n * seq_len + 1)]).windows(seq_len).select("inputs", "targets")
 
     return rows
+
+
+@pytest.fixture
+def counted():
+    """n rows whose one field, `id`, is their number."""
+    return lambda n: jd.Dataset.from_arrays({"id": np.arange(n)})
+
+
+@pytest.fixture(params=[jd.load, jd.stream], ids=["load", "stream"])
+def opened(request):
+    """Both ways to read files."""
+    return request.param
 
 
 @pytest.fixture

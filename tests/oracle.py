@@ -1,5 +1,6 @@
 """Slow, plain versions of what jaxdata does. They share no code with it."""
 
+import json
 import re
 import struct
 from pathlib import Path
@@ -96,3 +97,26 @@ def ids(batch):
 
 def all_ids(batches):
     return [ids(batch) for batch in batches]
+
+
+def plain(value):
+    """A row or a batch in Python's own types."""
+    if isinstance(value, dict):
+        return {name: plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def assert_rows(found, expected):
+    """Stricter than ==, to which 1, 1.0 and True are the same and NaN is not itself."""
+    assert [repr(plain(row)) for row in found] == [repr(plain(row)) for row in expected]
+
+
+def column(batches, name="id"):
+    return [plain(batch[name]) for batch in batches]
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

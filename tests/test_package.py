@@ -17,6 +17,7 @@ LAYERS = {
     "formats": {"base", "storage"},
     "datasets": {"base", "storage", "order", "formats"},
     "loading": {"base", "order", "datasets"},
+    "front": {"base", "storage", "datasets", "loading"},
 }
 
 

@@ -1,6 +1,8 @@
 """Checks of the arguments that users pass."""
 
+import difflib
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -37,3 +39,23 @@ def choice(name: str, value: Any, *options: str) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
     return value
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"{name} takes a function, not {value!r:.60}.")
+    return value
+
+
+def field_names(fields: Iterable[Any]) -> tuple[str, ...]:
+    """Each name once, in the order given."""
+    for name in fields:
+        if not isinstance(name, str):
+            raise TypeError(f"Give each field as its own string argument, not as {name!r}.")
+    return tuple(dict.fromkeys(fields))
+
+
+def nearest(name: Any, known: Iterable[Any]) -> str:
+    """A sentence that suggests what a mistyped name meant, with a space before it, or nothing."""
+    close = difflib.get_close_matches(str(name).lower(), [str(each) for each in known], 1, 0.5)
+    return f" Did you mean {close[0]!r}?" if close else ""

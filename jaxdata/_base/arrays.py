@@ -42,11 +42,28 @@ def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
             yield int(labels[places[0]]), places
 
 
+def spread(last: int, count: int) -> Ints:
+    """`count` numbers at even steps from 0 to `last`."""
+    return np.array([i * last // (count - 1) for i in range(count)], np.int64)
+
+
 def first_misfit(values: Array, dtype: DTypeLike) -> int | None:
-    """The flat index of the first integer that `dtype` can't hold, if there is one."""
+    """The flat index of the first number that `dtype` can't hold. Floats may round."""
     if not values.size or np.can_cast(values.dtype, dtype):
         return None
-    limits = np.iinfo(np.dtype(dtype).name)
-    if limits.min <= int(values.min()) and int(values.max()) <= limits.max:
-        return None
-    return int(((values < limits.min) | (values > limits.max)).argmax())
+    wanted = np.dtype(dtype)
+    if wanted.kind == "b" or (values.dtype.kind == "c" and wanted.kind != "c"):
+        return 0
+    if wanted.kind not in "iu":
+        with np.errstate(over="ignore"):
+            bad = np.isfinite(values) & ~np.isfinite(values.astype(wanted))
+    else:
+        limits = np.iinfo(wanted.name)
+        if values.dtype.kind in "iu":
+            if limits.min <= int(values.min()) and int(values.max()) <= limits.max:
+                return None
+            bad = (values < limits.min) | (values > limits.max)
+        else:
+            wide = values.astype(np.float64)
+            bad = (wide != wide.round()) | (wide < limits.min) | (wide >= float(limits.max + 1))
+    return int(bad.argmax()) if bad.any() else None

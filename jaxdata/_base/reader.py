@@ -1,33 +1,47 @@
 """The protocol behind every dataset: a batched read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from jaxdata._base.arrays import Array, Ints
+from jaxdata._base.columns import Chunk
 from jaxdata._base.spans import RowSpans, Spans
 from jaxdata._base.tokens import Runs
+from jaxdata._base.values import Row
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
-Column = Array | list[Any]
-Columns = dict[str, Column]
 
-Fetch = Callable[[int, int, Allocate], Columns]
-"""`fetch(i, j, allocate)` reads rows i up to j of a request, into memory that is theirs alone."""
+Fetch = Callable[[int, int, Allocate], Chunk]
+"""`fetch(i, j, allocate)` reads rows i up to j of a request, into memory that is theirs alone.
+
+Users' functions run here, and never in `prepare`.
+"""
+
+Names = tuple[str, ...] | None
+"""Some fields, or None for all that a row has."""
+
+Item = tuple[Row, Callable[[], str]]
+"""A row of a stream, and a function that says where it comes from."""
+
+Flow = Callable[[int, Names], Iterator[Item]]
+"""The protocol behind every stream: `flow(epoch, fields)` gives its rows from the start."""
 
 
 @dataclass(frozen=True)
 class Field:
-    """The type of one field of a row. A ragged field has no `shape`, and is read as a list."""
+    """The type of a numeric field. Without a `shape`, it may differ from row to row."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...] | None
 
 
-Schema = Mapping[str, Field]
+Schema = Mapping[str, "Kind"]
+Kind = Field | Schema | None
+"""What is known of a field before it is read: it is numbers, a dict, or (None) nothing."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,16 @@ class Request:
 
     rows: Ints
     epochs: Ints
-    fields: tuple[str, ...]
+    fields: Names = None
+
+    def names(self, schema: Mapping[str, Any]) -> tuple[str, ...]:
+        """The fields wanted that a schema has."""
+        wanted = schema if self.fields is None else self.fields
+        return tuple(name for name in wanted if name in schema)
+
+
+def only(fields: Names, row: Row) -> Row:
+    return row if fields is None else {name: row[name] for name in fields if name in row}
 
 
 class Tape(Protocol):
@@ -58,10 +81,12 @@ class Tape(Protocol):
 class Reader(ABC):
     """An immutable, thread-safe sequence of rows. Callers pass only row numbers that exist.
 
-    A reader whose schema has `tokens` holds documents, and has `lengths` and `tokens` too.
+    `schema` is None where rows may have any fields. A reader that `stores_tokens` has just the
+    field `tokens`, and can give its `lengths` and its `tokens` without reading whole rows.
     """
 
-    schema: Schema
+    schema: Schema | None = None
+    stores_tokens = masked = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -70,14 +95,16 @@ class Reader(ABC):
     def prepare(self, request: Request) -> Fetch:
         """Finds the rows of a request, which may span many batches, but reads none of them."""
 
-    def read(self, rows: Ints) -> Columns:
-        """Every field of these rows, as they are in epoch 0."""
-        fetch = self.prepare(Request(rows, np.zeros_like(rows), tuple(self.schema)))
-        return fetch(0, len(rows), np.empty)
+    def read(self, rows: Ints, fields: Names = None) -> Chunk:
+        """These rows, as they are in epoch 0."""
+        return self.prepare(Request(rows, np.zeros_like(rows), fields))(0, len(rows), np.empty)
 
     @abstractmethod
     def where(self, row: int) -> str:
         """Where a row comes from, for an error message."""
+
+    def describe(self, row: int) -> str:
+        return f"row {row:,} ({self.where(row)})"
 
     def lengths(self, rows: Ints) -> Ints:
         """The number of tokens in each of these documents."""
@@ -85,6 +112,10 @@ class Reader(ABC):
 
     def tokens(self, spans: Spans) -> Runs:
         """The tokens of these spans."""
+        raise NotImplementedError
+
+    def masks(self, spans: Spans) -> Runs:
+        """Whether each token of these spans is one to learn, if the reader is `masked`."""
         raise NotImplementedError
 
     def tape(self) -> Tape | None:

@@ -1,6 +1,6 @@
 """Runs of tokens: found now, read later, and joined or narrowed without changing a value."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -56,12 +56,6 @@ def interleaved(
         return out.view(dtype)
 
     return read
-
-
-def common_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
-    dtype = np.result_type(*set(dtypes))
-    # numpy's answer for uint64 beside a signed type is float64, which would round.
-    return np.dtype(np.int64) if dtype.kind == "f" else dtype
 
 
 def check_fit(tokens: Array, dtype: DTypeLike, where: Callable[[int], str]) -> None:

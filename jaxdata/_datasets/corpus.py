@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxdata._base.arrays import Ints, edges_of, expand, locate, touched
+from jaxdata._base.arrays import Ints, edges_of, expand, locate, spread, touched
 from jaxdata._base.reader import Fetch, Field, Reader, Request, Tape
 from jaxdata._base.spans import RowSpans, Spans
 from jaxdata._base.tokens import Runs, grouped, separately
@@ -18,6 +18,8 @@ _SAMPLES, _SAMPLE_TOKENS = 32, 64
 class Corpus(Reader):
     """Numbers documents and tokens across shards."""
 
+    stores_tokens = True
+
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
         self._document_edges = edges_of(shards.num_documents)
@@ -28,6 +30,8 @@ class Corpus(Reader):
         return int(self._document_edges[-1])
 
     def prepare(self, request: Request) -> Fetch:
+        if request.fields is not None and "tokens" not in request.fields:
+            return lambda i, j, allocate: {}
         which, starts, stops = self._extents(request.rows)
         sizes = stops - starts
         runs = self._shards.tokens(which, starts, sizes)
@@ -79,9 +83,9 @@ class Corpus(Reader):
         if not total:
             return [[], []]
         width = min(_SAMPLE_TOKENS, total)
-        starts = _spread(total - width)
+        starts = spread(total - width, _SAMPLES)
         tokens = self.tokens_between(starts, starts + width)(0, _SAMPLES)
-        return [self.lengths(_spread(len(self) - 1)).tolist(), tokens.tolist()]
+        return [self.lengths(spread(len(self) - 1, _SAMPLES)).tolist(), tokens.tolist()]
 
     def _extents(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         which, documents = locate(self._document_edges, rows)
@@ -98,10 +102,6 @@ class Corpus(Reader):
         stops = np.minimum(stops[ranges], edges[which + 1]) - edges[which]
         filled = starts < stops
         return ranges[filled], which[filled], starts[filled], stops[filled]
-
-
-def _spread(last: int) -> Ints:
-    return np.array([i * last // (_SAMPLES - 1) for i in range(_SAMPLES)])
 
 
 @dataclass(frozen=True)

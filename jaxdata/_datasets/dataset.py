@@ -2,47 +2,84 @@
 
 import hashlib
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, SupportsIndex, overload
 
 import numpy as np
 
-from jaxdata._base.arguments import choice, flag, integer, seed_value
+from jaxdata._base.arguments import choice, field_names, flag, function, integer, seed_value
 from jaxdata._base.arrays import Array, Ints
+from jaxdata._base.columns import columns_of, values_of
 from jaxdata._base.reader import Reader, Tape
+from jaxdata._base.values import Row
+from jaxdata._datasets import saving
+from jaxdata._datasets.documents import Documents
 from jaxdata._datasets.indices import row_number, row_numbers
 from jaxdata._datasets.joined import Joined
-from jaxdata._datasets.recipe import Recipe
+from jaxdata._datasets.mapped import BatchMapped, Enumerated, Mapped, Renamed
+from jaxdata._datasets.memory import Arrays, Foreign, Rows, row_copy
+from jaxdata._datasets.recipe import Recipe, call_text, function_text
+from jaxdata._datasets.scans import check_fields, kept_rows
 from jaxdata._datasets.sums import LengthSums
 from jaxdata._datasets.views import Slice, View
+from jaxdata._datasets.walking import chunks
 from jaxdata._datasets.windows import Windows
 from jaxdata._order.permutation import Permutation
 from jaxdata._order.splits import split_edges
 
-Row = dict[str, Any]
 Indices = slice | Sequence[int] | Array
-
-_ITERATION_BYTES, _ITERATION_ROWS = 2**22, 1024
 
 
 class Dataset:
-    """An immutable sequence of rows, each a dict. Get one from `jd.load`.
+    """An immutable sequence of rows, each a dict. Get one from `jd.load` or a `from_` method.
 
-    Every method returns a new dataset and reads no tokens. `ds[i]` is a row; `ds[a:b]` and
-    `ds[indices]` are views.
+    Every method returns a new dataset. `ds[i]` is a row; `ds[a:b]` and `ds[indices]` are views.
     """
 
     def __init__(self, reader: Reader, recipe: Recipe) -> None:
         self._reader = reader
         self._recipe = recipe
+        # After `with_row`: the dataset before the first such call, and the rows added since.
+        self._grown: tuple[Dataset, Rows] | None = None
+
+    @staticmethod
+    def from_rows(rows: Iterable[Mapping[str, Any]]) -> "Dataset":
+        """A copy of these dicts."""
+        held = [row_copy(row, f"row {number:,}") for number, row in enumerate(rows)]
+        reader = Rows(held, len(held))
+        return Dataset(reader, Recipe("from_rows", (), "from_rows(...)", files=reader))
+
+    @staticmethod
+    def from_arrays(columns: Mapping[str, Any]) -> "Dataset":
+        """Row i has item i of each array or list. A dict among them gives nested rows.
+
+        The arrays are copied, unless they are read-only or memory-mapped.
+        """
+        reader = Arrays(columns)
+        return Dataset(reader, Recipe("from_arrays", (), "from_arrays(...)", files=reader))
+
+    @staticmethod
+    def from_source(obj: Any, *, fields: str | Sequence[str] | None = None) -> "Dataset":
+        """The items of anything with `__len__` and `__getitem__`, each read when it is needed.
+
+        Args:
+            obj: Such as a Hugging Face, Grain or torch dataset. One thread reads it at a time.
+            fields: For items that aren't dicts: a name for each part of a tuple, or one name for
+                the whole item.
+        """
+        reader = Foreign(obj, fields if isinstance(fields, str | None) else field_names(fields))
+        text = f"from_source({type(obj).__name__})"
+        return Dataset(reader, Recipe("from_source", (), text, files=reader))
 
     def __len__(self) -> int:
         return len(self._reader)
 
     def __repr__(self) -> str:
-        return f"<Dataset of {len(self):,} rows ({', '.join(self._reader.schema)}): {self._recipe}>"
+        fields = f" ({', '.join(map(str, self._reader.schema))})" if self._reader.schema else ""
+        return f"<Dataset of {len(self):,} rows{fields}: {self._recipe}>"
 
     @overload
     def __getitem__(self, index: Indices) -> "Dataset": ...  # type: ignore[overload-overlap]
@@ -57,26 +94,23 @@ class Dataset:
         if isinstance(index, tuple | bool):
             raise TypeError(f"ds[{index!r}] is unclear. Use ds[i] for a row, ds[[i, j]] for two.")
         if isinstance(index, SupportsIndex) and np.ndim(index) == 0:  # type: ignore[arg-type]
-            return self._rows(np.array([row_number(operator.index(index), len(self))]))[0]
+            row = row_number(operator.index(index), len(self))
+            return values_of(self._reader.read(np.array([row])), 1)[0]
         picked = row_numbers(index, len(self))
-        digest = hashlib.sha256(picked.astype("<i8", copy=False).data).hexdigest()
-        view = View(self._reader, len(picked), picked.take)
-        return self._then(view, "indices", (digest,), f"[<{len(picked):,} indices>]")
+        return self._picked(picked, f"[<{len(picked):,} indices>]")
 
     def __iter__(self) -> Iterator[Row]:
-        start, count = 0, 1
-        while start < len(self):
-            rows = self._rows(np.arange(start, min(start + count, len(self))))
-            size = sum(value.nbytes for row in rows for value in row.values())
-            start += count
-            count = min(2 * count, _ITERATION_ROWS, 1 + _ITERATION_BYTES * count // (size + 1))
+        for _, rows in chunks(self._reader):
             yield from rows
 
     def read(self, indices: Indices | None = None) -> dict[str, Any]:
-        """The columns of these rows, or of all: arrays, and lists of arrays for ragged fields."""
-        return self._reader.read(
-            row_numbers(slice(None) if indices is None else indices, len(self))
-        )
+        """The columns of these rows, or of all: arrays of numbers, and lists of anything else.
+
+        A ragged field is a list of arrays, and a nested one a dict of columns. A list has None for
+        a row that lacks the field.
+        """
+        rows = row_numbers(slice(None) if indices is None else indices, len(self))
+        return columns_of(self._reader.read(rows))
 
     @property
     def num_tokens(self) -> int:
@@ -86,16 +120,84 @@ class Dataset:
         """
         return self._offsets.num_tokens
 
+    def with_row(self, row: Mapping[str, Any]) -> "Dataset":
+        """These rows and a copy of one more."""
+        row, schema = row_copy(row, "the one given"), self._reader.schema
+        if schema and row.keys() != schema.keys():
+            raise ValueError(f"The row has {list(row)}, but the others have {list(schema)}.")
+        base, added = self._grown or (self, Rows([], 0))
+        added = added.extended(row)
+        recipes = base._recipe, Recipe("from_rows", (), "from_rows(...)", files=added)
+        longer = Dataset(
+            Joined([base._reader, added], schema or None), Recipe("concat", (), "", recipes)
+        )
+        longer._grown = base, added
+        return longer
+
     def select(self, *fields: str) -> "Dataset":
         """Only these fields. The others are never read or computed."""
-        self._check_fields(fields)
-        return self._with_fields(list(dict.fromkeys(fields)), _call("select", fields))
+        return self._with_fields(self._existing(fields), call_text("select", fields))
 
     def drop(self, *fields: str) -> "Dataset":
         """All but these fields, which are never read or computed."""
-        self._check_fields(fields)
-        kept = [name for name in self._reader.schema if name not in fields]
-        return self._with_fields(kept, _call("drop", fields))
+        names, text = self._existing(fields), call_text("drop", fields)
+        if self._reader.schema is None:
+            reader = Renamed(self._reader, dict.fromkeys(names))
+            return self._then(reader, "drop", tuple(sorted(names)), text)
+        return self._with_fields(tuple(n for n in self._reader.schema if n not in names), text)
+
+    def rename(self, names: Mapping[str, str]) -> "Dataset":
+        """The same rows, with some fields renamed: `{old: new}`."""
+        if not isinstance(names, Mapping) or not all(isinstance(n, str) for n in names.values()):
+            raise TypeError(f"rename takes a dict such as {{'old': 'new'}}, not {names!r:.60}.")
+        self._existing(list(names))
+        if len(set(names.values())) < len(names):
+            raise ValueError(f"rename({names}) would give two fields one name.")
+        arguments = tuple(name for pair in sorted(names.items()) for name in pair)
+        return self._then(
+            Renamed(self._reader, dict(names)), "rename", arguments, f".rename({names})"
+        )
+
+    def enumerate(self, field: str = "index") -> "Dataset":
+        """Adds each row's number in this dataset, which stays with it through later steps."""
+        reader = Enumerated(self._reader, *field_names([field]))
+        return self._then(reader, "enumerate", (field,), call_text("enumerate", [field]))
+
+    def map(self, fn: Callable[[Any], Any], *, batched: bool = False) -> "Dataset":
+        """Replaces each row with `fn(row)`, whenever the row is read and in any thread.
+
+        With `batched`, `fn` takes and gives the columns of some rows, as `read` has them. Which
+        rows come together varies, so a row's result must not depend on the others.
+        """
+        kind = BatchMapped if flag("batched", batched) else Mapped
+        return self._then(
+            kind(self._reader, function("map", fn)), "map", (), function_text("map", fn)
+        )
+
+    def random_map(self, fn: Callable[[Any, np.random.Generator], Any], seed: int) -> "Dataset":
+        """Replaces each row with `fn(row, rng)`.
+
+        The seed, the row's number in this dataset and its epoch fix the generator. Outside a
+        loader, the epoch is 0.
+        """
+        seed = seed_value(seed)
+        reader = Mapped(self._reader, function("random_map", fn), seed)
+        return self._then(reader, "random_map", (seed,), function_text("random_map", fn, seed))
+
+    def filter(self, fn: Callable[[Row], Any]) -> "Dataset":
+        """The rows for which `fn(row)` is true. This reads every row now, once."""
+        self._check_fixed("filter")
+        return self._picked(
+            kept_rows(self._reader, function("filter", fn)), function_text("filter", fn)
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the rows as Arrow, which `jd.load(path)` maps.
+
+        `path` is a folder, or a file that ends in `.arrow`. The file appears only once it is
+        complete, and replaces one that an earlier `save` wrote there.
+        """
+        saving.save(self._reader, path)
 
     def shuffle(self, seed: int) -> "Dataset":
         """The rows in one fixed random order, at no cost in time or memory.
@@ -138,7 +240,7 @@ class Dataset:
         """
         seq_len = integer("seq_len", seq_len, least=1, most=2**31 - 1)
         arguments = seq_len, flag("boundaries", boundaries), choice("tail", tail, "drop", "pad")
-        reader = Windows(self._reader, self._offsets, *arguments)
+        reader = Windows(self._documents, self._offsets, *arguments)
         options = ", boundaries=False" * (not boundaries) + ", tail='pad'" * (tail == "pad")
         problem = None
         if not len(reader):
@@ -151,53 +253,46 @@ class Dataset:
         return Dataset(reader, Recipe("windows", arguments, text, (self._recipe,), problem=problem))
 
     @cached_property
-    def _offsets(self) -> Tape | LengthSums:
-        if "tokens" not in self._reader.schema:
+    def _documents(self) -> Reader:
+        schema = self._reader.schema
+        if schema is not None and "tokens" not in schema:
             raise TypeError(
                 "windows and num_tokens need documents, which have `tokens`, but these rows have"
-                f" {', '.join(self._reader.schema)}. Use them on the dataset that these came from."
+                f" {', '.join(schema)}. Rename a field, or use the dataset that these came from."
             )
-        return self._reader.tape() or LengthSums(self._reader)
+        self._check_fixed("windows or num_tokens")
+        return self._reader if self._reader.stores_tokens else Documents(self._reader)
 
-    def _rows(self, rows: Ints) -> list[Row]:
-        columns = self._reader.read(rows)
-        # Copies, so that keeping one row doesn't keep all that were read with it.
-        return [
-            {name: column[i].copy() for name, column in columns.items()} for i in range(len(rows))
-        ]
+    @cached_property
+    def _offsets(self) -> Tape | LengthSums:
+        return self._documents.tape() or LengthSums(self._documents)
+
+    def _check_fixed(self, step: str) -> None:
+        if self._recipe.has("random_map"):
+            raise ValueError(
+                f"{step} can't follow random_map, whose rows differ from epoch to epoch. Put"
+                " random_map last."
+            )
 
     def _permuted(self, tag: str, seed: int) -> Reader:
         return View(self._reader, len(self), Permutation(len(self), tag, seed))
 
-    def _check_fields(self, fields: Sequence[str]) -> None:
-        for name in fields:
-            if not isinstance(name, str):
-                raise TypeError(f"Give each field as its own string argument, not as {name!r}.")
-            if name not in self._reader.schema:
-                known = ", ".join(self._reader.schema)
-                raise ValueError(f"There is no field {name!r}. The rows have {known}.")
+    def _picked(self, rows: Ints, text: str) -> "Dataset":
+        digest = hashlib.sha256(rows.astype("<i8", copy=False).data).hexdigest()
+        return self._then(View(self._reader, len(rows), rows.take), "indices", (digest,), text)
 
-    def _with_fields(self, fields: list[str], text: str) -> "Dataset":
+    def _existing(self, fields: Sequence[str]) -> tuple[str, ...]:
+        names = field_names(fields)
+        if self._reader.schema is not None or not self._recipe.runs_code:
+            check_fields(self._reader, names)
+        return names
+
+    def _with_fields(self, fields: tuple[str, ...], text: str) -> "Dataset":
         if not fields:
-            known = ", ".join(self._reader.schema)
+            known = ", ".join(self._reader.schema or ["them"])
             raise ValueError(f"{text[1:]} leaves no fields. Keep at least one of {known}.")
         reader = Slice(self._reader, range(len(self)), fields)
         return self._then(reader, "select", tuple(sorted(fields)), text)
 
     def _then(self, reader: Reader, name: str, arguments: tuple[Any, ...], text: str) -> "Dataset":
         return Dataset(reader, Recipe(name, arguments, text, (self._recipe,)))
-
-
-def _call(method: str, fields: Sequence[str]) -> str:
-    return f".{method}({', '.join(map(repr, fields))})"
-
-
-def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """The rows of each dataset in turn. They must have the same fields, of the same shapes."""
-    parts = [] if isinstance(datasets, Dataset) else list(datasets)
-    if isinstance(datasets, Dataset) or not all(isinstance(part, Dataset) for part in parts):
-        raise TypeError("concat takes a list of datasets, as in jd.concat([a, b]).")
-    if not parts:
-        raise ValueError("concat needs at least one dataset, but the list is empty.")
-    reader = Joined([part._reader for part in parts])
-    return Dataset(reader, Recipe("concat", (), "", tuple(part._recipe for part in parts)))

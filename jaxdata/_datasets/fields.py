@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxdata._base.arrays import Array, Ints
-from jaxdata._base.reader import Field, Schema
+from jaxdata._base.reader import Field
 from jaxdata._base.spans import RowSpans
 
 SPAN_FIELDS = frozenset({"segment_ids", "positions", "loss_mask"})
 
 
-def training_schema(seq_len: int) -> Schema:
+def training_schema(seq_len: int) -> dict[str, Field]:
     number, truth = Field(np.dtype(np.int32), (seq_len,)), Field(np.dtype(bool), (seq_len,))
     return {
         "inputs": number,

@@ -6,25 +6,38 @@ from dataclasses import replace
 import numpy as np
 
 from jaxdata._base.arrays import Ints, edges_of, groups, locate
-from jaxdata._base.reader import Allocate, Columns, Fetch, Field, Reader, Request
+from jaxdata._base.merging import merged
+from jaxdata._base.reader import Fetch, Field, Reader, Request, Schema
+from jaxdata._base.schemas import common_schema
 from jaxdata._base.spans import Spans
-from jaxdata._base.tokens import Runs, common_dtype, interleaved, separately
+from jaxdata._base.tokens import Runs, interleaved, separately
+
+
+def joint_schema(readers: Sequence[Reader]) -> Schema | None:
+    """Refuses readers that are known to differ in their fields or in the shapes of those."""
+    known = {n: each.schema for n, each in enumerate(readers) if each.schema is not None}
+    shapes = {
+        number: {name: getattr(kind, "shape", None) for name, kind in schema.items()}
+        for number, schema in known.items()
+    }
+    for number, found in shapes.items():
+        first = shapes[min(shapes)]
+        if found.keys() != first.keys() or any(
+            None not in (shape, first[name]) and shape != first[name]
+            for name, shape in found.items()
+        ):
+            raise ValueError(
+                "concat needs the same fields, of the same shapes, in every dataset, but dataset"
+                f" {min(shapes)} has {first} and dataset {number} has {found}. Use select and one"
+                " seq_len to make them agree."
+            )
+    return common_schema(list(known.values())) if len(known) == len(readers) else None
 
 
 class Joined(Reader):
-    def __init__(self, readers: Sequence[Reader]) -> None:
-        shapes = [{name: field.shape for name, field in each.schema.items()} for each in readers]
-        for number, found in enumerate(shapes):
-            if found != shapes[0]:
-                raise ValueError(
-                    "concat needs the same fields, of the same shapes, in every dataset, but"
-                    f" dataset 0 has {shapes[0]} and dataset {number} has {found}. Use select and"
-                    " one seq_len to make them agree."
-                )
-        self.schema = {
-            name: Field(common_dtype(each.schema[name].dtype for each in readers), shape)
-            for name, shape in shapes[0].items()
-        }
+    def __init__(self, readers: Sequence[Reader], schema: Schema | None) -> None:
+        self.schema = schema
+        self.stores_tokens = all(each.stores_tokens for each in readers)
         self._parts: list[Reader] = [
             part for each in readers for part in (each._parts if type(each) is Joined else [each])
         ]
@@ -34,32 +47,17 @@ class Joined(Reader):
         return int(self._edges[-1])
 
     def prepare(self, request: Request) -> Fetch:
-        if "tokens" in self.schema:
+        schema = self.schema and {name: self.schema[name] for name in request.names(self.schema)}
+        if self.stores_tokens and schema:
             lengths = self.lengths(request.rows)
             runs = self.tokens(Spans(request.rows, np.zeros_like(lengths), lengths))
             return lambda i, j, allocate: {"tokens": separately(runs, lengths, i, j)}
         which, rows = locate(self._edges, request.rows)
-        parts = [
-            (
-                these,
-                self._parts[part].prepare(
-                    Request(rows[these], request.epochs[these], request.fields)
-                ),
-            )
-            for part, these in groups(which)
-        ]
-
-        def fetch(i: int, j: int, allocate: Allocate) -> Columns:
-            fields = {name: self.schema[name] for name in request.fields}
-            out = {name: allocate((j - i, *(f.shape or ())), f.dtype) for name, f in fields.items()}
-            for these, fetch_part in parts:
-                low, high = these.searchsorted((i, j)).tolist()
-                if low < high:
-                    for name, column in fetch_part(low, high, np.empty).items():
-                        out[name][these[low:high] - i] = column
-            return dict(out)
-
-        return fetch
+        parts = []
+        for part, these in groups(which):
+            some = Request(rows[these], request.epochs[these], request.fields)
+            parts.append((these, self._parts[part].prepare(some)))
+        return merged(parts, schema)
 
     def where(self, row: int) -> str:
         (part,), (within,) = locate(self._edges, np.array([row]))
@@ -75,10 +73,12 @@ class Joined(Reader):
     def tokens(self, spans: Spans) -> Runs:
         which, documents = locate(self._edges, spans.document)
         within = replace(spans, document=documents)
+        field = (self.schema or {})["tokens"]
+        assert isinstance(field, Field)
         return interleaved(
             which,
             spans.sizes,
-            self.schema["tokens"].dtype,
+            field.dtype,
             lambda part, these: self._parts[part].tokens(within.take(these)),
             lambda i: self.where(spans.document[i]),
         )

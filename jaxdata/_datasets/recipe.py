@@ -1,16 +1,17 @@
 """How a dataset was built: what its repr shows, and what a saved state is checked against."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 _MOST_SHOWN = 12
 
 
 class Files(Protocol):
     def counts(self) -> list[list[int]]:
-        """The documents and tokens of each file."""
+        """What is counted of each file, such as its documents and tokens."""
 
-    def sample(self) -> list[list[int]]:
+    def sample(self) -> list[Any]:
         """A few values from fixed places, to tell apart files with the same counts."""
 
 
@@ -38,12 +39,20 @@ class Recipe:
             waiting += steps[-1].inputs
         return steps[::-1]
 
+    def has(self, *names: str) -> bool:
+        return any(step.name in names for step in self.steps())
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether reading a row calls a user's function."""
+        return self.has("map", "random_map", "filter", "from_source", "generate")
+
     def __str__(self) -> str:
         return self._shown(depth=3)
 
     def _shown(self, depth: int) -> str:
         step, calls = self, []
-        while step.inputs and step.name != "concat":
+        while step.inputs and step.name not in ("concat", "zip"):
             calls.append(step.text)
             step = step.inputs[0]
         if len(calls) > _MOST_SHOWN:
@@ -51,5 +60,17 @@ class Recipe:
         first = step.text
         if step.inputs:
             parts = [each._shown(depth - 1) for each in step.inputs[:depth]]
-            first = f"concat([{', '.join(parts + ['...'] * (len(step.inputs) > depth))}])"
+            if step.name == "zip":
+                parts = [f"{name!r}: {p}" for name, p in zip(step.arguments, parts, strict=False)]
+            listed = ", ".join(parts + ["..."] * (len(step.inputs) > depth))
+            first = f"zip({{{listed}}})" if step.name == "zip" else f"concat([{listed}])"
         return first + "".join(reversed(calls))
+
+
+def call_text(method: str, arguments: Sequence[Any]) -> str:
+    return f".{method}({', '.join(map(repr, arguments))})"
+
+
+def function_text(method: str, function: Any, *more: Any) -> str:
+    name = getattr(function, "__name__", type(function).__name__)
+    return f".{method}({', '.join([name, *map(repr, more)])})"

@@ -1,12 +1,12 @@
 """Readers that show another reader's rows in a new order, or some of its fields."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from jaxdata._base.arrays import Ints
-from jaxdata._base.reader import Fetch, Reader, Request, Tape
+from jaxdata._base.reader import Fetch, Names, Reader, Request, Tape, only
 from jaxdata._base.spans import Spans
 from jaxdata._base.tokens import Runs
 
@@ -16,7 +16,7 @@ class View(Reader):
 
     def __init__(self, source: Reader, size: int, source_rows: Callable[[Ints], Ints]) -> None:
         self._source, self._size, self._source_rows = source, size, source_rows
-        self.schema = source.schema
+        self.schema, self.stores_tokens = source.schema, source.stores_tokens
 
     def __len__(self) -> int:
         return self._size
@@ -37,21 +37,26 @@ class View(Reader):
 class Slice(View):
     """A range of rows, with these `fields` or with all.
 
-    A request can name only the fields in the schema, so the others are never computed.
+    The other fields are never asked of the source, so they are never computed.
     """
 
-    def __init__(self, source: Reader, rows: range, fields: Sequence[str] = ()) -> None:
-        schema = {name: source.schema[name] for name in fields or source.schema}
+    def __init__(self, source: Reader, rows: range, fields: Names = None) -> None:
+        schema = source.schema and only(fields, dict(source.schema))
         # Slicing in a loop must not build a chain of views that outgrows the stack.
         if isinstance(source, Slice):
+            fields = _both(fields, source._fields)
             outer, source = source._rows, source._source
             first, step = outer.start + rows.start * outer.step, outer.step * rows.step
             rows = range(first, first + len(rows) * step, step)
         if len(rows) < 2:
             rows = range(rows[0], rows[0] + 1) if rows else range(0)
         self._rows: range = rows
+        self._fields: Names = fields
         super().__init__(source, len(rows), self._in_source)
         self.schema = schema
+
+    def prepare(self, request: Request) -> Fetch:
+        return super().prepare(replace(request, fields=_both(request.fields, self._fields)))
 
     def _in_source(self, rows: Ints) -> Ints:
         return self._rows.start + rows * self._rows.step
@@ -59,3 +64,9 @@ class Slice(View):
     def tape(self) -> Tape | None:
         whole = self._source.tape() if self._rows.step == 1 else None
         return whole and whole.slice(self._rows.start, self._rows.start + len(self))
+
+
+def _both(wanted: Names, kept: Names) -> Names:
+    if wanted is None or kept is None:
+        return kept if wanted is None else wanted
+    return tuple(name for name in wanted if name in kept)

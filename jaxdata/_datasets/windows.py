@@ -1,9 +1,12 @@
 """Rows of one length, cut from documents laid end to end."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from jaxdata._base.arrays import Array, Ints
-from jaxdata._base.reader import Allocate, Columns, Fetch, Reader, Request, Tape
+from jaxdata._base.columns import Columns
+from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, Tape
 from jaxdata._base.spans import RowSpans
 from jaxdata._base.tokens import Runs, check_fit, grouped
 from jaxdata._datasets.fields import SPAN_FIELDS, SpanFields, training_schema
@@ -12,6 +15,8 @@ from jaxdata._datasets.sums import LengthSums
 
 class Windows(Reader):
     """Row i covers the `seq_len + 1` tokens from `i * seq_len`: its inputs and its last target."""
+
+    schema: Mapping[str, Field]
 
     def __init__(
         self,
@@ -31,20 +36,23 @@ class Windows(Reader):
         return self._size
 
     def prepare(self, request: Request) -> Fetch:
-        width = self._seq_len
+        width, names = self._seq_len, request.names(self.schema)
         starts = request.rows * width
         stops = np.minimum(starts + (width + 1), self._offsets.num_tokens)
-        spans = fields = tokens = None
-        if not SPAN_FIELDS.isdisjoint(request.fields):
+        spans = fields = tokens = masks = None
+        if not SPAN_FIELDS.isdisjoint(names):
             spans = self._offsets.spans(starts, stops) if self._boundaries else None
             shown = spans or self._one_document(starts, stops)
             fields = SpanFields(shown.within(width), stops - starts, width)
-        if not SPAN_FIELDS.issuperset(request.fields):
+        if not SPAN_FIELDS.issuperset(names):
             tokens = self._runs(starts, stops, spans)
+        if self._documents.masked and "loss_mask" in names:
+            spans = spans or self._offsets.spans(starts, stops)
+            masks = grouped(self._documents.masks(spans), spans.row, len(starts))
 
         def fetch(i: int, j: int, allocate: Allocate) -> Columns:
             shape = j - i, width
-            out = {name: allocate(shape, self.schema[name].dtype) for name in request.fields}
+            out = {name: allocate(shape, self.schema[name].dtype) for name in names}
             if tokens:
                 rows = self._as_rows(tokens(i, j), starts[i:j], stops[i:j])
                 for name, shift in ("inputs", 0), ("targets", 1):
@@ -52,6 +60,8 @@ class Windows(Reader):
                         out[name][:] = rows[:, shift : shift + width]
             if fields:
                 fields.fill(out, i, j)
+            if masks:
+                out["loss_mask"] &= self._as_rows(masks(i, j), starts[i:j], stops[i:j])[:, 1:]
             return dict(out)
 
         return fetch

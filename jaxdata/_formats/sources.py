@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from jaxdata._base.errors import DataError, MissingFileError
+from jaxdata._formats.arrow.folders import saved_files
 from jaxdata._formats.binidx.header import pair_of
+from jaxdata._formats.kinds import BINIDX, SUPPORTED, format_of, without_compression
 from jaxdata._storage.listing import (
     absolute,
     files_in,
@@ -16,35 +19,44 @@ from jaxdata._storage.listing import (
 
 Path = str | os.PathLike[str]
 Source = Path | Sequence[Path]
-Pair = tuple[str, str]
+# A format and an absolute path. A binidx shard goes by its index.
+Found = tuple[str, str]
+
+# After a data file's extension, these mark data that can't be read, and so mustn't be passed over.
+_UNREADABLE = {".gz", ".zst", ".bz2", ".xz", ".lz4", ".br", ".zip", ".7z"}
+_UNREADABLE |= {".part", ".partial", ".incomplete", ".crdownload"}
 
 
 def paths_of(source: Source) -> list[str]:
     entries = list(source) if isinstance(source, list | tuple) else [source]
     if not entries:
-        raise MissingFileError("load was given an empty list. Check the pattern that made it.")
+        raise MissingFileError("The source is an empty list. Check the pattern that made it.")
     paths = []
     for entry in entries:
         if not isinstance(entry, str | os.PathLike):
             raise TypeError(
-                f"load takes a path or a list of paths, not {entry!r:.60}. The order of the files"
+                f"A source is a path or a list of paths, not {entry!r:.60}. The order of the files"
                 " decides the batches, so put a set or a generator through sorted()."
             )
         paths.append(os.fsdecode(entry))
     return paths
 
 
-def find_pairs(paths: Sequence[str]) -> list[Pair]:
-    """The index and data file of every shard, as absolute paths, in the order of the dataset."""
+def shown(paths: Sequence[str]) -> str:
+    return repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r}, ... {len(paths) - 1:,} more]"
+
+
+def find_files(paths: Sequence[str], format: str | None) -> list[tuple[str, list[str]]]:
+    """The files in the order of the dataset, in runs that each have one format."""
     paths = [local_path(path) for path in paths]
     named = set(map(_place, paths))
     found = []
     for path in paths:
         # A listing of a folder names both files of a shard, and doesn't mean it twice.
-        if (pair := pair_of(path)) and path == pair[1] and _place(pair[0]) in named:
-            continue
-        found += _pairs_at(path)
-    return found
+        pair = pair_of(path) if format in (None, BINIDX) else None
+        if not (pair and path == pair[1] and _place(pair[0]) in named):
+            found += _files_at(path, format)
+    return [(name, [path for _, path in run]) for name, run in groupby(found, lambda each: each[0])]
 
 
 def _place(path: str) -> tuple[str, str]:
@@ -53,60 +65,125 @@ def _place(path: str) -> tuple[str, str]:
     return os.path.realpath(folder), name
 
 
-def _pairs_at(path: str) -> list[Pair]:
+def _files_at(path: str, format: str | None) -> list[Found]:
     if not path:
-        raise MissingFileError("load was given an empty path. Use '.' for the current folder.")
-    as_prefix = _pairs([name for name in (path + ".idx", path + ".bin") if os.path.lexists(name)])
+        raise MissingFileError("The source is an empty path. Use '.' for the current folder.")
+    beside = [name for name in (path + ".idx", path + ".bin") if os.path.lexists(name)]
+    as_prefix = _shards(beside, format)
     if os.path.isdir(path):
-        return _folder_or_prefix(path, as_prefix)
-    if os.path.lexists(path) and (as_file := _pairs([path])):
+        return _folder_or_prefix(path, as_prefix, format)
+    if os.path.lexists(path) and (as_file := _shards([path], format)):
         if as_prefix:
             raise DataError(
                 f"{path} is both a file of one shard and the prefix of another. Write"
                 f" '{path[:-4]}' for the first, or '{path}.idx' for the second."
             )
         return as_file
+    name = format or format_of(path)
+    if os.path.lexists(path) and name and name != BINIDX and (len(beside) < 2 or not as_prefix):
+        return [(name, absolute(path))]
     if as_prefix:
         return as_prefix
     if os.path.lexists(path):
-        raise DataError(f"{path} is not a kind of file that load reads. Give a .idx or .bin file.")
+        raise DataError(f"{path} is not a kind of file that jaxdata reads. {SUPPORTED}")
     if is_pattern(path):
-        return _matching(path)
-    if (pair := pair_of(path)) and any(map(os.path.lexists, pair)):
-        return _pairs([path])
-    looked = "" if pair else f", nor {path}.idx"
-    raise MissingFileError(f"There is no {path}{looked}. {_check_path(path)}")
+        return _matching(path, format)
+    if (pair := pair_of(path)) and any(map(os.path.lexists, pair)) and name in (None, BINIDX):
+        return _shards([path], format)
+    looked = "" if pair or name not in (None, BINIDX) else f", nor {path}.idx"
+    hint = "" if pair or name or not os.path.splitext(path)[1] else f" {SUPPORTED}"
+    raise MissingFileError(f"There is no {path}{looked}. {_check_path(path)}{hint}")
 
 
-def _folder_or_prefix(path: str, as_prefix: list[Pair]) -> list[Pair]:
+def _folder_or_prefix(path: str, as_prefix: list[Found], format: str | None) -> list[Found]:
     # Megatron keeps its caches in a folder named like the prefix, so both often exist.
-    inside = _pairs(files_in(path))
+    files = files_in(path)
+    inside = _shards(files, format)
     if inside and as_prefix:
         raise DataError(
             f"{path} is both a folder of shards and the prefix of one. Write"
             f" '{path}{os.sep}' for the folder, or '{path}.idx' for the shard."
         )
-    if not inside and not as_prefix:
-        raise MissingFileError(
-            f"The folder {path} holds no .idx or .bin files. For shards in its subfolders, load"
-            f" '{os.path.join(path, '**', '*.idx')}'."
-        )
-    return inside or as_prefix
-
-
-def _matching(pattern: str) -> list[Pair]:
-    names = matches(pattern) + matches(pattern + ".idx")
-    files = [file for name in names for file in (files_in(name) if os.path.isdir(name) else [name])]
-    if found := _pairs(files):
+    if found := inside or as_prefix or _records(_data_in(path, format), format, path):
         return found
-    what = "no .idx or .bin files" if names else "no files"
-    raise MissingFileError(f"The pattern {pattern} matches {what}. {_check_path(pattern)}")
+    raise MissingFileError(
+        f"The folder {path} holds no .idx or .bin files and no records. For files in its"
+        " subfolders, give a pattern such as"
+        f" '{os.path.join(path, '**', '*.parquet')}'. {SUPPORTED}"
+    )
 
 
-def _pairs(paths: Iterable[str]) -> list[Pair]:
+def _matching(pattern: str, format: str | None) -> list[Found]:
+    names = matches(pattern)
+    shards = names + matches(pattern + ".idx")
+    files = [
+        file for name in shards for file in (files_in(name) if os.path.isdir(name) else [name])
+    ]
+    if found := _shards(files, format):
+        return found
+    files = [name for name in names if not os.path.isdir(name)]
+    # `**` matches a folder and the files in it too, and the folder knows which of those are data.
+    folders = {os.path.dirname(os.path.join(name, "")) for name in names if os.path.isdir(name)}
+    files = [file for file in files if os.path.dirname(file) not in folders]
+    for folder in folders:
+        files += _data_in(folder, format)
+    if found := _records(sorted(files, key=natural_key), format, pattern):
+        return found
+    what = f"no .idx or .bin files and no records. {SUPPORTED}"
+    what = what if names else f"no files. {_check_path(pattern)}"
+    raise MissingFileError(f"The pattern {pattern} matches {what}")
+
+
+def _data_in(folder: str, format: str | None) -> list[str]:
+    """In order, the files of a folder that may be records."""
+    if format in (None, "arrow") and (saved := saved_files(folder)):
+        return saved
+    files = sorted(files_in(folder), key=natural_key)
+    if format is None:
+        return files
+    named = [file for file in files if format in (format_of(file), _unreadable_as(file))]
+    # Spark marks a finished folder with _SUCCESS.
+    return named or [file for file in files if not os.path.basename(file).startswith("_")]
+
+
+def _unreadable_as(path: str) -> str | None:
+    stem, suffix = os.path.splitext(path)
+    return format_of(stem) if suffix.lower() in _UNREADABLE and not format_of(path) else None
+
+
+def _records(files: list[str], format: str | None, source: str) -> list[Found]:
+    """The record files among those of a folder or a pattern."""
+    if format == BINIDX:
+        return []
+    for file in files:
+        if _unreadable_as(file):
+            raise DataError(
+                f"{source} includes {file}, which jaxdata can't read. Unpack it, finish fetching"
+                f" it, or leave it out with a pattern. {SUPPORTED}"
+            )
+    found = [(name, absolute(file)) for file in files if (name := format or format_of(file))]
+    examples = dict(reversed(found))
+    if len(examples) > 1:
+        raise DataError(
+            f"{source} has files of several formats, such as {' and '.join(examples.values())}."
+            " Pick one with a pattern, or give a list of the files that are data."
+        )
+    plain: dict[str, str] = {}
+    for _, file in found:
+        if (twin := plain.setdefault(without_compression(file), file)) != file:
+            raise DataError(
+                f"{source} has both {twin} and {file}, which would give the same rows twice. Pick"
+                " one with a pattern, or list both if they differ."
+            )
+    return found
+
+
+def _shards(paths: Iterable[str], format: str | None) -> list[Found]:
     """Each shard that one of these files belongs to, once, in natural order."""
-    pairs = {pair for path in paths if (pair := pair_of(absolute(path)))}
-    return sorted(pairs, key=lambda pair: natural_key(pair[0]))
+    if format not in (None, BINIDX):
+        return []
+    indexes = {pair[0] for path in paths if (pair := pair_of(absolute(path)))}
+    return [(BINIDX, index) for index in sorted(indexes, key=natural_key)]
 
 
 def _check_path(path: str) -> str:

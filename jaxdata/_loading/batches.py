@@ -1,64 +1,109 @@
-"""The batches of a pass, described: their fields, their shapes and this process's share."""
+"""The batches of a pass, described: their layout, their order and this process's share."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from jaxdata._base.reader import Reader
-from jaxdata._loading.placement import VALID, Placement, Shapes, Share, UnevenBatchError
-from jaxdata._order.passes import Pass
+from jaxdata._base.reader import Field, Schema
+from jaxdata._loading.collation import Collator
+from jaxdata._loading.layout import Path, leaves, nested
+from jaxdata._loading.placement import VALID, Batch, Placement, Share, UnevenBatchError
+from jaxdata._order.passes import Pass, Place
+
+Served = tuple[Batch | None, Place | None]
+"""A step's batch, or None past the end; and the place after it, where only reading can tell."""
 
 
-def row_shapes(reader: Reader, last: str) -> Shapes:
-    """The shape of each field in one row of a batch. For a ragged field, row 0 decides."""
-    shapes = {}
-    for name, field in reader.schema.items():
-        shapes[name] = field.shape or ()
-        if field.shape is None and len(reader):
-            shapes[name] = reader.read(np.zeros(1, np.int64))[name][0].shape
-    return shapes | ({VALID: ()} if last == "pad" else {})
+class Work(Protocol):
+    """Builds the batches of one pass, for a prefetcher."""
+
+    def __call__(self, step: int) -> Served: ...
+
+    def prepare_ahead(self) -> None:
+        """Called by a thread that has nothing else to do."""
+
+    def cancel(self) -> None:
+        """No more batches are wanted."""
 
 
 @dataclass(frozen=True)
-class Batches:
-    reader: Reader
-    shapes: Shapes
+class Batches(ABC):
+    layout: Schema
     order: Pass
     placement: Placement
+
+    # Whether a batch can be found only by reading all those before it.
+    sequential: ClassVar[bool] = False
+
+    @property
+    def total_rows(self) -> int | None:
+        return self.order.total_rows
+
+    @property
+    @abstractmethod
+    def num_steps(self) -> int:
+        """The steps in the pass, or a bound on them if only reading can tell."""
+
+    @abstractmethod
+    def place(self, step: int) -> Place:
+        """The place before a step, or the end if the pass is over by then."""
+
+    @abstractmethod
+    def work(self, start: int, in_flight: int) -> Work:
+        """`in_flight` is the number of batches that the caller holds or has under way."""
+
+    @abstractmethod
+    def check_from(self, step: int) -> None:
+        """Refuses any batch from `step` on that the placement is known to be unable to share."""
+
+    @abstractmethod
+    def spec(self, step: int) -> dict[str, Any]: ...
 
     def from_epoch(self, first_epoch: int) -> Self:
         return replace(self, order=replace(self.order, first_epoch=first_epoch))
 
-    def share(self, step: int) -> Share:
-        order, size = self.order, self.order.batch_size(step)
+    def collator(self, step: int, size: int, layout: Schema, in_flight: int) -> Collator:
+        share = self._share(step, size, layout)
+        return Collator(layout, self.placement, share, self.order.last == "pad", in_flight)
+
+    def _arrays(self, layout: Schema) -> dict[Path, Field]:
+        valid: dict[Path, Field] = {(VALID,): Field(np.dtype(bool), ())}
+        return dict(leaves(layout)) | (valid if self.order.last == "pad" else {})
+
+    def _share(self, step: int, size: int, layout: Schema) -> Share:
+        shapes = {path: field.shape or () for path, field in self._arrays(layout).items()}
         try:
-            return self.placement.share(size, self.shapes)
+            return self.placement.share(size, shapes)
         except UnevenBatchError as error:
             ways, by = error.args
-        which, mend = f"The batch at step {step:,}", f"Make batch_size a multiple of {ways}."
-        if order.ramp.size_at(step) % ways == 0:
-            which = f"The last batch, at step {step:,}, is short and"
-            mend = "Pass last='pad' to fill it up, or last='drop' to leave it out."
+        which, mend = self._uneven(step, ways)
         raise ValueError(f"{which} has {size:,} rows, which {by} can't cut into {ways}. {mend}")
 
-    def check_from(self, step: int) -> None:
-        """Refuses any batch from `step` on that the placement can't share."""
-        order = self.order
-        firsts = [step, *(first for first, _ in order.ramp.stages), order.num_steps - 1]
-        seen = set()
-        for first in firsts:
-            if step <= first < order.num_steps and order.batch_size(first) not in seen:
-                seen.add(order.batch_size(first))
-                self.share(first)
+    def _uneven(self, step: int, ways: int) -> tuple[str, str]:
+        if self.order.ramp.size_at(step) % ways:
+            return f"The batch at step {step:,}", f"Make batch_size a multiple of {ways}."
+        return (
+            f"The last batch, at step {step:,}, is short and",
+            "Pass last='pad' to fill it up, or last='drop' to leave it out.",
+        )
 
-    def spec(self, step: int) -> dict[str, Any]:
+    def _check_sizes(self, step: int, firsts: list[int], size_at: Callable[[int], int]) -> None:
+        seen = set()
+        for first in step, *(first for first, _ in self.order.ramp.stages), *firsts:
+            if step <= first < self.num_steps and size_at(first) not in seen:
+                seen.add(size_at(first))
+                self._share(first, size_at(first), self.layout)
+
+    def _spec(self, step: int, size: int, layout: Schema) -> dict[str, Any]:
         import jax
 
-        self.share(step)
+        self._share(step, size, layout)
         spec = {}
-        for name, row in self.shapes.items():
-            shape, sharding = self.placement.layout(name, (self.order.batch_size(step), *row))
-            dtype = bool if name == VALID else self.placement.dtype(self.reader.schema[name].dtype)
-            spec[name] = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-        return spec
+        for path, field in self._arrays(layout).items():
+            shape, sharding = self.placement.layout(path, (size, *(field.shape or ())))
+            dtype = self.placement.dtype(field.dtype)
+            spec[path] = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        return nested(spec, {})

@@ -1,7 +1,8 @@
 """Resolves a `sharding`, and works out which rows this process's devices hold."""
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,33 +11,36 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdata._base.arrays import Array
-from jaxdata._loading.placement import VALID, Batch, Shapes, Share, UnevenBatchError
+from jaxdata._base.reader import Schema
+from jaxdata._loading.layout import Path, leaves, shown
+from jaxdata._loading.placement import VALID, Shapes, Share, UnevenBatchError
 from jaxdata._loading.transfer import ShardedTransfer
 
 
 class DevicePlacement:
-    def __init__(self, sharding: Any, fields: Sequence[str]) -> None:
+    def __init__(self, sharding: Any) -> None:
         # These settings don't reach other threads, so they are read now.
         self._x64 = bool(jax.enable_x64.value)
         self._default_device = jax.default_device.value
-        given = sharding if isinstance(sharding, Mapping) else dict.fromkeys(fields, sharding)
-        if set(given) - {VALID} != set(fields):
-            raise ValueError(
-                f"sharding has the keys {list(given)}, but the rows have the fields {list(fields)}."
-                " Give a sharding for each field, or keep fewer fields with select."
-            )
-        self._shardings = {name: _resolve(each) for name, each in given.items()}
-        self._shardings.setdefault(VALID, next(iter(self._shardings.values())))
+        self._given = _resolve(sharding)
+        self._shardings: dict[Path, Sharding | None] = {}
+
+    def for_layout(self, layout: Schema) -> "DevicePlacement":
+        placement = copy.copy(self)
+        placement._shardings = by_field = _by_field(self._given, layout, ())
+        by_field.setdefault((VALID,), next(iter(by_field.values())))
+        return placement
 
     def dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         with jax.enable_x64(self._x64):
             return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
-    def layout(self, name: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any]:
-        return shape, self._sharding(name, len(shape))
+    def layout(self, path: Path, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any]:
+        return shape, self._sharding(path, len(shape))
 
     def share(self, size: int, shapes: Shapes) -> Share:
-        whole = {name: (size, *shape) for name, shape in shapes.items()}
+        # Rows with no numbers are shared out as a column of numbers would be.
+        whole = {name: (size, *shape) for name, shape in (shapes or {(VALID,): ()}).items()}
         shardings = {name: self._sharding(name, len(shape)) for name, shape in whole.items()}
         indices = {name: _local_indices(name, whole[name], shardings[name]) for name in whole}
         runs = {index[0].indices(size) for each in indices.values() for index in each}
@@ -46,7 +50,7 @@ class DevicePlacement:
             for name, each in shardings.items()
         }
 
-        def put(columns: Mapping[str, Array]) -> Batch:
+        def put(columns: Mapping[Path, Array]) -> dict[Path, jax.Array]:
             wide = any(column.dtype.itemsize >= 8 for column in columns.values())
             with (
                 jax.enable_x64(self._x64) if wide else nullcontext(),
@@ -56,8 +60,8 @@ class DevicePlacement:
 
         return Share(slots, put)
 
-    def _sharding(self, name: str, rank: int) -> Sharding | None:
-        sharding = self._shardings[name]
+    def _sharding(self, path: Path, rank: int) -> Sharding | None:
+        sharding = self._shardings[path]
         if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
             return sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
         return sharding
@@ -68,8 +72,30 @@ class DevicePlacement:
         return array
 
 
-def _resolve(sharding: Any) -> Sharding | None:
+def _by_field(sharding: Any, layout: Schema, path: Path) -> dict[Path, Sharding | None]:
+    """A dict of shardings is nested as the rows are, and one sharding covers all below it."""
+    if not isinstance(sharding, Mapping):
+        return dict.fromkeys([each for each, _ in leaves(layout, path)] or [path], sharding)
+    needed = {each[0] for each, _ in leaves(layout)}
+    if not sharding or (layout and not needed <= set(sharding) <= {*layout, VALID}):
+        raise ValueError(
+            f"sharding has the keys {list(sharding)}, but the rows have the fields {list(layout)}"
+            f"{f' under {shown(path)}' * bool(path)}. Give a sharding for each field that holds"
+            " numbers, or keep fewer fields with select."
+        )
+    found: dict[Path, Sharding | None] = {}
+    for name, each in sharding.items():
+        inner = layout.get(name)
+        if isinstance(each, Mapping) and layout and not isinstance(inner, Mapping):
+            raise ValueError(f"sharding has a dict for {name!r}, which isn't a nested field.")
+        found |= _by_field(each, inner if isinstance(inner, Mapping) else {}, (*path, name))
+    return found
+
+
+def _resolve(sharding: Any) -> Any:
     """None stands for an uncommitted array, which `jit` moves to wherever the parameters are."""
+    if isinstance(sharding, Mapping):
+        return {name: _resolve(each) for name, each in sharding.items()}
     if sharding is None:
         if jax.process_count() == 1:
             return None
@@ -99,7 +125,7 @@ def _resolve(sharding: Any) -> Sharding | None:
 
 
 def _local_indices(
-    name: str, shape: tuple[int, ...], sharding: Sharding | None
+    path: Path, shape: tuple[int, ...], sharding: Sharding | None
 ) -> list[tuple[slice, ...]]:
     """The part of a field that each of this process's devices holds."""
     if sharding is None:
@@ -113,8 +139,8 @@ def _local_indices(
                 raise UnevenBatchError(ways, f"{sharding.spec} over the devices {mesh}")
             if shape[axis] % ways:
                 raise ValueError(
-                    f"{sharding.spec} cuts axis {axis} of {name!r} between {ways} devices, but its"
-                    f" length is {shape[axis]:,}. Make that length a multiple of {ways}."
+                    f"{sharding.spec} cuts axis {axis} of {shown(path)} between {ways} devices,"
+                    f" but its length is {shape[axis]:,}. Make that a multiple of {ways}."
                 )
     return [
         index or (slice(None),)

@@ -17,7 +17,7 @@ def check_hosts(order: Pass, data: Digests) -> None:
     parts: Mapping[str, Any] = {
         describe_part("files"): data.get("files"),
         describe_part("sample"): data.get("sample"),
-        "the steps that built the dataset, or their arguments": {
+        "the steps that built the dataset, their arguments or the batch strategy": {
             name: value for name, value in data.items() if name not in ("files", "sample")
         },
         "batch_size": order.ramp.stages,

@@ -3,23 +3,21 @@
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
-from jaxdata._loading.assembly import Assembler
 from jaxdata._loading.batches import Batches
 from jaxdata._loading.placement import Batch
 from jaxdata._loading.prefetch import Prefetcher
-from jaxdata._loading.state import Digests, State, make_state, resume_point
-
-# The garbage collector may interrupt code that holds a lock which the threads need, so a dropped
-# iterator can't wait for them without limit.
-_PATIENCE_WHEN_DROPPED = 2.0
+from jaxdata._loading.sequential import check_reached, check_replayed
+from jaxdata._loading.state import Digests, State, check_place, make_state, read_state
+from jaxdata._order.passes import Place
 
 
 class Progress(NamedTuple):
-    """The rows of the pass served so far, over all processes, and its total (None if endless)."""
+    """The rows of the pass served so far, over all processes, and its total, if known."""
 
     items_processed: int
     items_total: int | None
@@ -40,15 +38,17 @@ class LoaderIterator:
     it stays at the step that failed, and `next` tries that step again.
     """
 
-    def __init__(
-        self, batches: Batches, data: Digests, step: int, prefetch: int, threads: int
-    ) -> None:
+    def __init__(self, batches: Batches, data: Digests, prefetch: int, threads: int) -> None:
+        """It has no threads until `_begin_at` or `set_state`."""
         self._data, self._prefetch, self._threads = data, prefetch, threads
         self._served, self._waited = 0, 0.0
         # Re-entrant, for a signal handler that closes the iterator in the middle of `next`.
         self._lock = threading.RLock()
         self._prefetcher: Prefetcher | None = None
-        self._seek(batches, step)
+        self._batches, self._step, self._closed = batches, 0, False
+        # Kept only in a sequential pass, where the step doesn't tell it.
+        self._read_to: Place | None = None
+        self._ended: Place | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -76,8 +76,7 @@ class LoaderIterator:
 
     def progress(self) -> Progress:
         """The rows served and the rows in the pass. Padding counts in neither."""
-        order = self._batches.order
-        return Progress(order.position(self._step), order.total_rows)
+        return Progress(self._place().row, self._batches.total_rows)
 
     def stats(self) -> Stats:
         """`batches` served and `wait_seconds` spent in `next`, since the iterator was made."""
@@ -85,16 +84,17 @@ class LoaderIterator:
 
     def get_state(self) -> State:
         """The place just before the next batch: small, JSON, and the same on every process."""
-        return make_state(self._batches.order, self._data, self._step)
+        return make_state(self._batches.order, self._data, self._place())
 
     def set_state(self, state: Mapping[str, Any], *, check: bool = True) -> None:
         """Moves to a saved place. If the state is refused, the iterator stays where it was."""
-        first_epoch, step = resume_point(state, self._batches.order, self._data, check)
-        self._seek(self._batches.from_epoch(first_epoch), step)
+        saved = read_state(state, self._batches.order, self._data, check)
+        batches = self._batches.from_epoch(saved["first_epoch"])
+        self._seek(batches, saved["step"], partial(check_place, saved, batches.order, check))
 
     def reset(self) -> None:
         """Begins the next pass, at step 0, with the epochs that follow this pass's."""
-        self._seek(self._batches.from_epoch(self._batches.order.epoch_after(self._step)), 0)
+        self._seek(self._batches.from_epoch(self._batches.order.epoch_after(self._place())), 0)
 
     def close(self) -> None:
         """Ends the threads and frees the prefetched batches. The state can still be read."""
@@ -102,25 +102,47 @@ class LoaderIterator:
             self._closed = True
             self._stop()
 
-    def _seek(self, batches: Batches, step: int) -> None:
+    def _place(self) -> Place:
+        return self._read_to or self._batches.place(self._step)
+
+    def _begin_at(self, step: int) -> None:
+        self._seek(self._batches, step, partial(check_reached, step))
+
+    def _seek(
+        self, batches: Batches, step: int, check: Callable[[Place], None] = lambda place: None
+    ) -> None:
+        if not batches.sequential:
+            check(batches.place(step))
         batches.check_from(step)
         with self._lock:
             self._stop()
-            self._batches, self._step, self._closed = batches, step, False
-            self._running()
+            before = self._batches, self._step, self._read_to
+            try:
+                self._batches, self._step, self._read_to = batches, step, None
+                self._running()
+                if batches.sequential:
+                    check(self._place())
+            except BaseException:
+                self._stop()
+                self._batches, self._step, self._read_to = before
+                raise
+            self._closed = False
 
     def _advance(self) -> tuple[int, Batch]:
         began = time.perf_counter()
         with self._lock:
-            step, end = self._step, self._batches.order.num_steps
-            if step == end:
+            step, end = self._step, self._batches.num_steps
+            if step == end or self._ended is self._read_to is not None:
                 raise StopIteration
             if self._closed:
                 raise ValueError(
                     "This iterator is closed. Carry on with loader.iter(state=it.get_state())."
                 )
             try:
-                batch = self._running().take(step)
+                batch, place = self._running().take(step)
+                if batch is None:
+                    self._ended = self._read_to
+                    raise StopIteration
                 if step + 1 == end:
                     self._stop()
             except BaseException:
@@ -128,19 +150,24 @@ class LoaderIterator:
                 raise
             self._waited += time.perf_counter() - began
             # Last, so that Ctrl-C during the wait finds the step not yet taken.
-            self._served, self._step = self._served + 1, step + 1
+            self._served, self._step, self._read_to = self._served + 1, step + 1, place
             return step, batch
 
     def _running(self) -> Prefetcher:
         # In this order, Ctrl-C at any point leaves no thread that `_stop` doesn't know of.
         if self._prefetcher is None or self._prefetcher.spent:
             self._stop()
-            work = Assembler(self._batches, self._step, in_flight=self._prefetch + 1)
-            steps = range(self._step, self._batches.order.num_steps)
-            prefetcher = Prefetcher(work, steps, self._prefetch)
-            self._when_dropped = weakref.finalize(self, prefetcher.stop, _PATIENCE_WHEN_DROPPED)
+            batches, step = self._batches, self._step
+            # A sequential pass has one thread. Its first job, as the step before, is to replay.
+            steps = range(step - batches.sequential, batches.num_steps)
+            prefetcher = Prefetcher(batches.work(step, self._prefetch + 1), steps, self._prefetch)
+            self._when_dropped = weakref.finalize(self, prefetcher.stop)
             self._prefetcher = prefetcher
-            prefetcher.start(min(self._threads, len(steps)))
+            prefetcher.start(1 if batches.sequential else min(self._threads, len(steps)))
+            if batches.sequential:
+                place = prefetcher.take(step - 1)[1]
+                check_replayed(self._read_to, place)
+                self._read_to = place
         return self._prefetcher
 
     def _stop(self) -> None:

@@ -8,28 +8,34 @@ from typing import Any, Literal
 
 from jaxdata._base.arguments import INT64_MAX, choice, flag, integer, seed_value
 from jaxdata._base.errors import DataError
+from jaxdata._base.reader import Schema
 from jaxdata._datasets.dataset import Dataset
-from jaxdata._loading.assembly import Assembler
-from jaxdata._loading.batches import Batches, row_shapes
+from jaxdata._datasets.stream import Stream
+from jaxdata._loading.assembly import IndexedBatches
+from jaxdata._loading.batches import Batches
+from jaxdata._loading.collation import VALID_MEND
 from jaxdata._loading.hosts import check_hosts
 from jaxdata._loading.iterator import LoaderIterator
-from jaxdata._loading.placement import Batch, Placement, placement_for
-from jaxdata._loading.state import State, data_digests, make_state, resume_point
+from jaxdata._loading.layout import dataset_layout
+from jaxdata._loading.placement import VALID, Batch, Placement, placement_for
+from jaxdata._loading.sequential import SequentialBatches, check_reached, sequential_layout
+from jaxdata._loading.state import State, data_digests, digest, make_state
+from jaxdata._loading.strategies import BatchStrategy, sizes_of
 from jaxdata._order.passes import MOST_EPOCHS, Pass
-from jaxdata._order.ramp import Ramp
 
 
 class Loader:
     """Batches of a dataset as dicts of global `jax.Array`s, each a pure function of its step.
 
     A loader is immutable and thread-safe. Make the same one on every process: each reads only the
-    rows that its own devices hold.
+    rows that its own devices hold. With a stream or a strategy the loader is sequential instead:
+    each process reads every row, resuming replays the pass, and there is no `len` or `[step]`.
 
     Args:
-        data: The dataset.
-        batch_size: The rows in a batch, over all processes; or a ramp, which gives sizes by their
-            first step, as in `{0: 64, 1000: 256}`.
-        shuffle: Gives each epoch its own random order.
+        data: A dataset or a stream.
+        batch_size: The rows in a batch, over all processes; a ramp, which gives sizes by their
+            first step, as in `{0: 64, 1000: 256}`; or a `BatchStrategy`.
+        shuffle: Gives each epoch its own random order. A stream has its own `shuffle` instead.
         seed: Decides those orders.
         epochs: The epochs in a pass, or None for no end. Batches run across the ends of epochs.
         last: What becomes of a short batch at the end of the pass. It is served as it is
@@ -44,8 +50,8 @@ class Loader:
 
     def __init__(
         self,
-        data: Dataset,
-        batch_size: int | Mapping[int, int],
+        data: Dataset | Stream,
+        batch_size: int | Mapping[int, int] | BatchStrategy,
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -55,11 +61,15 @@ class Loader:
         prefetch: int = 3,
         threads: int = 2,
     ) -> None:
-        if not isinstance(data, Dataset):
-            raise TypeError(f"Loader needs a dataset, as from jd.load, but got {data!r:.60}.")
+        if not isinstance(data, Dataset | Stream):
+            raise TypeError(
+                f"Loader needs a dataset or a stream, but got {data!r:.60}. Make one with jd.load,"
+                " jd.stream, or jd.Dataset.from_rows, from_arrays or from_source."
+            )
+        ramp, self._strategy = sizes_of(batch_size, last)
         order = Pass(
-            size=len(data),
-            ramp=Ramp.of(batch_size),
+            size=len(data) if isinstance(data, Dataset) else 0,
+            ramp=ramp,
             shuffle=flag("shuffle", shuffle),
             seed=seed_value(seed),
             epochs=None if epochs is None else integer("epochs", epochs, least=1),
@@ -67,41 +77,55 @@ class Loader:
         )
         self._prefetch = integer("prefetch", prefetch)
         self._threads = integer("threads", threads, least=1)
-        self._set_up(data, order, placement_for(sharding, list(data._reader.schema)))
+        if order.shuffle and isinstance(data, Stream):
+            raise ValueError(
+                "shuffle=True needs a dataset. Shuffle a stream with stream.shuffle(seed,"
+                " buffer=n), which gives each epoch its own order too."
+            )
+        self._set_up(data, order, placement_for(sharding))
 
-    def _set_up(self, data: Dataset, order: Pass, placement: Placement) -> None:
-        if not len(data):
+    def _set_up(self, data: Dataset | Stream, order: Pass, placement: Placement) -> None:
+        self._data, self._digests = data, dict(data_digests(data._recipe))
+        if self._strategy is not None:
+            self._digests["strategy"] = digest([self._strategy.batch_size])
+        if isinstance(data, Dataset) and not len(data):
             _check_empty(data, order)
-        self._data, self._order, self._passes_from_start = data, order, 0
-        self._batches = Batches(
-            data._reader, row_shapes(data._reader, order.last), order, placement
-        )
+        if isinstance(data, Dataset) and self._strategy is None:
+            layout = _checked(dataset_layout(data._reader, data._recipe), len(data) > 0, order)
+            self._serve(IndexedBatches(layout, order, placement.for_layout(layout), data._reader))
+        else:
+            layout, filled = sequential_layout(data, self._strategy, order)
+            placement = placement.for_layout(_checked(layout, filled, order))
+            self._serve(SequentialBatches(layout, order, placement, data, self._strategy))
+
+    def _serve(self, batches: Batches) -> None:
+        self._batches, self._order, self._passes_from_start = batches, batches.order, 0
         # A resumed run may have left a ramp's earlier stages behind, with the devices they suited.
         # Those are checked by the call that would serve them.
-        self._batches.check_from(max(0, min(order.ramp.stages[-1][0], order.num_steps - 1)))
-        self._digests = data_digests(data._recipe)
+        batches.check_from(max(0, min(batches.order.ramp.stages[-1][0], batches.num_steps - 1)))
 
     def __repr__(self) -> str:
         order = self._order
         return (
-            f"Loader({self._data._recipe}, batch_size={order.ramp}, shuffle={order.shuffle},"
-            f" seed={order.seed}, epochs={order.epochs}, last={order.last!r})"
-            + f".epoch({order.first_epoch})"
-            * (order.first_epoch > 0)
+            f"Loader({self._data._recipe}, batch_size={self._strategy or order.ramp},"
+            f" shuffle={order.shuffle}, seed={order.seed}, epochs={order.epochs},"
+            f" last={order.last!r}){f'.epoch({order.first_epoch})' * (order.first_epoch > 0)}"
         )
 
     def __len__(self) -> int:
+        self._check_indexed("len()")
         if self._order.epochs is None:
             raise TypeError("A loader with epochs=None is endless, and has no len().")
         return self._order.num_steps
 
     def __bool__(self) -> bool:
-        return self._order.num_steps > 0
+        return self._batches.num_steps > 0
 
     def __getitem__(self, step: int) -> Batch:
         """The batch at a step, as quick for any step as for the first."""
+        self._check_indexed("loader[step]")
         step = self._batch_step(step)
-        return Assembler(self._batches, step)(step)
+        return self._batches.work(step, 1)(step)[0] or {}
 
     def __iter__(self) -> LoaderIterator:
         return self._iterate(0, None, check=True)
@@ -119,31 +143,36 @@ class Loader:
 
     @property
     def num_items(self) -> int | None:
-        """The rows that a pass serves, without padding. None if it is endless."""
-        return self._order.total_rows
+        """The rows that a pass serves, without padding. None if it is endless or unknown."""
+        return self._batches.total_rows
 
     def spec(self, step: int = 0) -> dict[str, Any]:
-        """A `jax.ShapeDtypeStruct`, with its sharding, for each field of a batch."""
+        """A `jax.ShapeDtypeStruct`, with its sharding, for each numeric field of a batch."""
         return self._batches.spec(self._batch_step(step))
 
     def state(self, step: int) -> State:
         """The state just before a step."""
-        return make_state(self._order, self._digests, self._start_step(step))
+        place = self._batches.place(self._start_step(step))
+        check_reached(step, place)
+        return make_state(self._order, self._digests, place)
 
     def epoch(self, epoch: int) -> "Loader":
         """A loader of exactly that epoch, counted from 0."""
         first_epoch = integer("epoch", epoch, most=MOST_EPOCHS)
-        return self._with(self._data, replace(self._order, first_epoch=first_epoch, epochs=1))
+        return self._with(order=replace(self._order, first_epoch=first_epoch, epochs=1))
 
     def slice(self, start: int | None, end: int | None) -> "Loader":
         """The same settings over `data[start:end]`."""
-        data = self._data[start:end]
-        return self._with(data, replace(self._order, size=len(data)))
+        if isinstance(self._data, Stream):
+            raise TypeError("A stream can't be sliced. For its first rows, use stream.take(n).")
+        data, loader = self._data[start:end], copy.copy(self)
+        order = replace(self._order, size=len(data))
+        loader._set_up(data, order, self._batches.placement)
+        return loader
 
     def to_device(self, sharding: Any) -> "Loader":
         """The same batches under another `sharding`."""
-        placement = placement_for(sharding, list(self._data._reader.schema))
-        return self._with(self._data, self._order, placement)
+        return self._with(placement=placement_for(sharding).for_layout(self._batches.layout))
 
     def check_hosts(self) -> None:
         """Raises a `DataError` on every process if their data or recipes differ.
@@ -152,19 +181,20 @@ class Loader:
         """
         check_hosts(self._order, self._digests)
 
-    def _with(self, data: Dataset, order: Pass, placement: Placement | None = None) -> "Loader":
+    def _with(self, **changes: Any) -> "Loader":
         loader = copy.copy(self)
-        loader._set_up(data, order, placement or self._batches.placement)
+        loader._serve(replace(self._batches, **changes))
         return loader
 
     def _iterate(self, step: int, state: Mapping[str, Any] | None, check: bool) -> LoaderIterator:
-        batches, step = self._batches, self._start_step(step)
+        step = self._start_step(step)
+        iterator = LoaderIterator(self._batches, self._digests, self._prefetch, self._threads)
         if state is not None:
             if step:
                 raise ValueError("Give iter a step or a state, not both: a state has its own step.")
-            first_epoch, step = resume_point(state, self._order, self._digests, check)
-            batches = batches.from_epoch(first_epoch)
-        elif step == 0 and self._order.shuffle:
+            iterator.set_state(state, check=check)
+            return iterator
+        if step == 0 and (self._order.shuffle or self._data._recipe.has("random_map", "buffer")):
             self._passes_from_start += 1
             if self._passes_from_start == 2:
                 warnings.warn(
@@ -172,15 +202,22 @@ class Loader:
                     " time, iterate over loader.epoch(e), or set epochs= and iterate once.",
                     stacklevel=3,
                 )
-        return LoaderIterator(batches, self._digests, step, self._prefetch, self._threads)
+        iterator._begin_at(step)
+        return iterator
+
+    def _check_indexed(self, what: str) -> None:
+        if self._batches.sequential:
+            raise TypeError(
+                f"A loader over a stream or with a batch strategy is sequential, and has no {what}."
+                " Iterate over it."
+            )
 
     def _batch_step(self, step: int) -> int:
         number = integer("step", step, least=-INT64_MAX)
-        count = self._order.num_steps
-        if number < 0 and self._order.epochs is None:
-            raise IndexError(
-                f"There is no step {number:,}: an endless pass has no end to count from."
-            )
+        count = self._batches.num_steps
+        if number < 0 and (self._order.epochs is None or self._batches.sequential):
+            kind = "a sequential" if self._order.epochs else "an endless"
+            raise IndexError(f"There is no step {number:,}: {kind} pass has no end to count from.")
         if not -count <= number < count:
             has = f"steps 0 to {count - 1:,}" if count else "no steps"
             raise IndexError(f"There is no step {number:,}: the pass has {has}.")
@@ -188,7 +225,15 @@ class Loader:
 
     def _start_step(self, step: int) -> int:
         """A step, or the end of the pass."""
-        return integer("step", step, most=self._order.num_steps)
+        return integer("step", step, most=self._batches.num_steps)
+
+
+def _checked(layout: Schema, has_rows: bool, order: Pass) -> Schema:
+    if has_rows and not layout:
+        raise DataError("The first rows have no fields. Check the names given to select or drop.")
+    if order.last == "pad" and VALID in layout:
+        raise ValueError(f"The rows have a field {VALID!r}, but {VALID_MEND}")
+    return layout
 
 
 def _check_empty(data: Dataset, order: Pass) -> None:

@@ -1,6 +1,6 @@
 """Where batches go, and so which of their rows this process reads."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,8 +8,10 @@ import numpy as np
 
 from jaxdata._base.arguments import integer
 from jaxdata._base.arrays import Array, Ints
+from jaxdata._base.reader import Schema
+from jaxdata._loading.layout import Path
 
-Shapes = Mapping[str, tuple[int, ...]]
+Shapes = Mapping[Path, tuple[int, ...]]
 Batch = dict[str, Any]
 
 VALID = "valid"
@@ -19,12 +21,12 @@ VALID = "valid"
 class Share:
     """This process's part of a batch.
 
-    `slots` are its rows' places in the batch, ascending and each once. `put` takes columns of just
+    `slots` are its rows' places in the batch, ascending and each once. `put` takes arrays of just
     those rows, and may be called from any thread.
     """
 
     slots: Ints
-    put: Callable[[Mapping[str, Array]], Batch]
+    put: Callable[[Mapping[Path, Array]], Mapping[Path, Any]]
 
 
 class UnevenBatchError(ValueError):
@@ -32,13 +34,16 @@ class UnevenBatchError(ValueError):
 
 
 class Placement(Protocol):
+    def for_layout(self, layout: Schema) -> "Placement":
+        """The same placement, once it is known which fields the batches have."""
+
     def dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """The dtype in which values of `dtype` arrive."""
 
     def share(self, size: int, shapes: Shapes) -> Share:
-        """For a batch of `size` rows whose fields have these shapes in one row."""
+        """For a batch of `size` rows whose numeric fields have these shapes in one row."""
 
-    def layout(self, name: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any]:
+    def layout(self, path: Path, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any]:
         """The shape and sharding in which a field of this global shape arrives."""
 
 
@@ -62,6 +67,9 @@ class Host:
 class HostPlacement:
     host: Host
 
+    def for_layout(self, layout: Schema) -> Placement:
+        return self
+
     def dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         return dtype
 
@@ -71,13 +79,13 @@ class HostPlacement:
             raise UnevenBatchError(self.host.count, str(self.host))
         return Share(self.host.index * rows + np.arange(rows), dict)
 
-    def layout(self, name: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any]:
+    def layout(self, path: Path, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any]:
         return (shape[0] // self.host.count, *shape[1:]), None
 
 
-def placement_for(sharding: Any, fields: Sequence[str]) -> Placement:
+def placement_for(sharding: Any) -> Placement:
     if isinstance(sharding, Host):
         return HostPlacement(sharding)
     from jaxdata._loading.devices import DevicePlacement  # Imports JAX.
 
-    return DevicePlacement(sharding, fields)
+    return DevicePlacement(sharding)

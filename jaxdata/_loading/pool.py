@@ -51,8 +51,10 @@ class BufferPool:
         except IndexError:
             memory = np.empty(size + _ALIGNMENT, np.uint8)
             address = memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT
-        loan = _Loan(memory, address, shape, dtype)
+        # The array interface can't name types such as bfloat16.
+        plain = dtype if dtype.isbuiltin < 2 else np.dtype(f"u{dtype.itemsize}")
+        loan = _Loan(memory, address, shape, plain)
         # A loan can end in any thread at any moment. A callback written in Python would swallow a
         # Ctrl-C that landed in it, and one that took a lock could deadlock.
         self._buffers[weakref.ref(loan, ended.append)] = memory, address
-        return np.asarray(loan)
+        return np.asarray(loan) if plain is dtype else np.asarray(loan).view(dtype)

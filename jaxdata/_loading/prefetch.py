@@ -3,11 +3,15 @@
 import atexit
 import os
 import threading
+import time
 import weakref
 from queue import SimpleQueue
 
-from jaxdata._loading.assembly import Assembler
-from jaxdata._loading.placement import Batch
+from jaxdata._loading.batches import Served, Work
+
+# A thread may be stuck in a user's code, and the garbage collector may have interrupted code that
+# holds a lock which it needs, so `stop` can't wait without limit.
+_PATIENCE = 5.0
 
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 _exiting = threading.Event()
@@ -16,7 +20,7 @@ _exiting = threading.Event()
 class _Job:
     def __init__(self, step: int) -> None:
         self.step = step
-        self.batch: Batch | None = None
+        self.served: Served | None = None
         self.error: BaseException | None = None
         # A bare lock, because Ctrl-C can't leave one half way through a wait.
         self.unfinished = threading.Lock()
@@ -29,12 +33,12 @@ class Prefetcher:
     Without threads, `take` does the work itself, so a step's batch never depends on them.
     """
 
-    def __init__(self, work: Assembler, steps: range, depth: int) -> None:
+    def __init__(self, work: Work, steps: range, depth: int) -> None:
         self._work, self._depth = work, depth
         self._next, self._end = steps.start, steps.stop
         self._jobs: dict[int, _Job] = {}
         self._queue: SimpleQueue[_Job | None] = SimpleQueue()
-        self._stopped = False
+        self._stopped, self._deadline = False, 0.0
         self._process = os.getpid()
         self._threads: list[threading.Thread] = []
 
@@ -58,25 +62,27 @@ class Prefetcher:
         if self._threads:
             self._submit(self._next + self._depth)
 
-    def take(self, step: int) -> Batch:
+    def take(self, step: int) -> Served:
         """The batch of a step, or its error. Steps must be taken in order."""
         if job := self._jobs.pop(step, None):
             job.unfinished.acquire()
             if job.error:
                 raise job.error
-            if job.batch:
+            if job.served:
                 self._submit(step + 1 + self._depth)
-                return job.batch
+                return job.served
         return self._work(step)
 
-    def stop(self, patience: float | None = None) -> None:
-        """Ends the threads, and waits up to `patience` seconds for each to finish its step."""
+    def stop(self) -> None:
+        """Ends the threads, and waits a while for them to finish their steps."""
         self._stopped = True
+        self._deadline = self._deadline or time.monotonic() + _PATIENCE
+        self._work.cancel()
         self._queue.put(None)
         # The garbage collector can bring us here in one of the threads themselves.
         if threading.current_thread() not in self._threads:
             for thread in filter(threading.Thread.is_alive, self._threads):
-                thread.join(patience)
+                thread.join(self._deadline - time.monotonic())
         self._jobs.clear()
 
     def _submit(self, until: int) -> None:
@@ -89,7 +95,7 @@ class Prefetcher:
         while job := self._queue.get():
             try:
                 if not self._stopped:
-                    job.batch = self._work(job.step)
+                    job.served = self._work(job.step)
             except BaseException as error:
                 job.error = error
             job.unfinished.release()

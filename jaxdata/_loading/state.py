@@ -11,7 +11,7 @@ import numpy as np
 from jaxdata._base.arguments import flag, integer, seed_value
 from jaxdata._base.errors import StateError
 from jaxdata._datasets.recipe import Recipe
-from jaxdata._order.passes import MOST_EPOCHS, Pass
+from jaxdata._order.passes import MOST_EPOCHS, Pass, Place
 from jaxdata._order.ramp import Ramp
 
 State = dict[str, Any]
@@ -21,9 +21,13 @@ _VERSION = 1
 _OVERRIDE = "To resume at that step all the same, pass check=False."
 _PARTS = {
     "steps": "the chain of steps that built the dataset",
-    "files": "the data files (their number, order, or counts of documents and tokens)",
-    "sample": "the tokens sampled from the data files",
+    "files": "the data files (their number, order, or counts of rows, tokens or bytes)",
+    "sample": "the rows or tokens sampled from the data",
     "select": "the fields kept by select or drop",
+    "drop": "the fields left out by drop",
+    "indices": "the rows picked by ds[indices] or by filter",
+    "buffer": "the seed or the buffer of the stream's shuffle",
+    "strategy": "whether batch_size is a batch strategy, or that strategy's batch_size",
     "shuffle": "the seed of the dataset's shuffle",
 }
 
@@ -49,39 +53,55 @@ def describe_part(name: str) -> str:
     return _PARTS.get(name, f"the arguments of {name}")
 
 
-def make_state(order: Pass, data: Digests, step: int) -> State:
-    return {
+def make_state(order: Pass, data: Digests, place: Place) -> State:
+    state = {
         "version": _VERSION,
         "first_epoch": order.first_epoch,
-        "step": step,
-        "row": order.position(step),
-        "batch_sizes": [list(stage) for stage in order.past(step)],
+        "step": place.step,
+        "row": place.row,
+        "batch_sizes": [list(stage) for stage in place.past],
         "shuffle": order.shuffle,
         "seed": order.seed,
         "last": order.last,
         "data": dict(data),
     }
+    return state if place.cuts is None else state | {"cuts": place.cuts}
 
 
-def resume_point(state: Any, order: Pass, data: Digests, check: bool) -> tuple[int, int]:
-    """The first epoch and the step that a state names, if this pass can carry on from it."""
+def read_state(state: Any, order: Pass, data: Digests, check: bool) -> State:
+    """A state that is whole, and that was saved with this recipe."""
     saved = _parsed(state)
-    step, row = saved["step"], saved["row"]
     if flag("check", check):
         _check_recipe(saved, order, data)
-        available = order.size * order.epochs if order.epochs else row
-        if row > available:
+    return saved
+
+
+def check_place(saved: State, order: Pass, check: bool, place: Place) -> None:
+    """Refuses a state unless this pass, on its way to the state's step, came to the same place."""
+    step, row = saved["step"], saved["row"]
+    if check:
+        available = order.size * order.epochs if order.size and order.epochs else None
+        if available is None and place.step < step:
+            available = place.row
+        if available is not None and row > available:
             raise StateError(
                 f"The state is at step {step:,}, after {row:,} rows, but this loader's pass has"
                 f" only {available:,}. Give it at least the epochs that the saved run had."
             )
-        _check_past(saved, order)
-    if step > order.num_steps:
+        if place.cuts is None:
+            _check_past(saved, order, place)
+        elif (place.step, place.row, place.cuts) != (step, row, saved["cuts"]):
+            raise StateError(
+                f"The batch strategy cut other batches than those before the state: it served"
+                f" {place.row:,} rows in {place.step:,} steps, where the saved run served {row:,}"
+                f" in {step:,}. Use the same strategy, and the same epochs if that run had reached"
+                f" their end. {_OVERRIDE}"
+            )
+    if step > place.step:
         raise StateError(
-            f"The state is at step {step:,}, but this loader's pass has {order.num_steps:,} steps."
+            f"The state is at step {step:,}, but this loader's pass has {place.step:,} steps."
             " Give it more epochs."
         )
-    return saved["first_epoch"], step
 
 
 def _parsed(state: Any) -> State:
@@ -103,6 +123,7 @@ def _parsed(state: Any) -> State:
                 "shuffle": flag("shuffle", np.asarray(state["shuffle"]).tolist()),
                 "seed": seed_value(state["seed"]),
                 "last": str(state["last"]),
+                "cuts": str(state["cuts"]) if "cuts" in state else None,
                 "data": {str(name): str(value) for name, value in dict(state["data"]).items()},
             }
     except KeyError as error:
@@ -136,7 +157,7 @@ def _check_recipe(saved: State, order: Pass, data: Digests) -> None:
         )
 
 
-def _check_past(saved: State, order: Pass) -> None:
+def _check_past(saved: State, order: Pass, place: Place) -> None:
     step, past = saved["step"], saved["batch_sizes"]
     firsts = [first for first, _ in past]
     sound = firsts[:1] == [0] and firsts[-1] < step and past == Ramp(past).stages
@@ -145,7 +166,7 @@ def _check_past(saved: State, order: Pass) -> None:
             f"The state is damaged: its batch sizes {past} don't lead to row {saved['row']:,} at"
             f" step {step:,}. To start at a step of your own choice, use loader.iter(step=...)."
         )
-    if step <= order.num_steps and past == order.past(step):
+    if step == place.step and past == place.past:
         return
     later = [stage for stage in order.ramp.stages if stage[0] > step]
     ramp = Ramp([*past, (step, order.ramp.size_at(step)), *later])

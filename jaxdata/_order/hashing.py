@@ -29,3 +29,8 @@ def seed_key(tag: str, seed: int) -> Words:
     for value in (*tag.encode(), seed):
         key = hashed(key, value)
     return key
+
+
+def row_keys(tag: str, seed: int, epochs: ArrayLike, numbers: ArrayLike) -> Words:
+    """A key for each pair of an epoch and a number."""
+    return hashed(hashed(seed_key(tag, seed), epochs), numbers)

@@ -12,6 +12,19 @@ MOST_ROWS = MOST_EPOCHS = 2**62 - 1
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a pass is, just before a step."""
+
+    step: int
+    row: int
+    # The stages that the earlier steps went through, a short last batch among them.
+    past: list[tuple[int, int]]
+    epochs_begun: int
+    # Under a batch strategy there are no stages, but a digest of where it has cut.
+    cuts: str | None = None
+
+
+@dataclass(frozen=True)
 class Pass:
     """Epochs of `size` rows end to end, cut into batches. A *position* counts rows from its start.
 
@@ -58,12 +71,9 @@ class Pass:
         """The rows in a step's batch, padding included."""
         return self.ramp.size_at(step) if self.last == "pad" else self.count(step)
 
-    def past(self, step: int) -> list[tuple[int, int]]:
-        """The stages that the steps before `step` went through, a short last batch among them."""
-        if not step:
-            return []
-        earlier = [stage for stage in self.ramp.stages if stage[0] < step - 1]
-        return Ramp([*earlier, (step - 1, self.count(step - 1))]).stages
+    def place(self, step: int) -> Place:
+        row, past = self.position(step), self.ramp.past(step, self.count(max(step - 1, 0)))
+        return Place(step, row, past, -(-row // max(self.size, 1)))
 
     def rows_at(self, positions: Ints) -> tuple[Ints, Ints]:
         """The row of the dataset at each position, and its epoch."""
@@ -73,6 +83,6 @@ class Pass:
             rows = Permutation(self.size, "loader", self.seed)(rows, epochs)
         return rows, epochs
 
-    def epoch_after(self, step: int) -> int:
-        """The first epoch of the next pass, if this one stops before `step`."""
-        return self.first_epoch + (self.epochs or max(1, -(-self.position(step) // self.size)))
+    def epoch_after(self, place: Place) -> int:
+        """The first epoch of the next pass, if this one stops here."""
+        return self.first_epoch + (self.epochs or max(1, place.epochs_begun))

@@ -6,7 +6,7 @@ from math import isqrt
 import numpy as np
 
 from jaxdata._base.arrays import Ints
-from jaxdata._order.hashing import Words, hashed, seed_key
+from jaxdata._order.hashing import Words, hashed, row_keys
 
 # A Feistel network over a few values reaches some orders more often than others, however many
 # rounds it has, so short permutations sort hashes instead.
@@ -29,9 +29,14 @@ class Permutation:
         if not len(indices):
             return indices
         distinct, which = np.unique(np.atleast_1d(epochs), return_inverse=True)
-        keys = hashed(hashed(seed_key(self.tag, self.seed), distinct), self.size)
+        keys = row_keys(self.tag, self.seed, distinct, self.size)
         permute = _sorted if self.size <= _LONGEST_SORTED else _feistel
         return permute(self.size, keys, np.broadcast_to(which, indices.shape), indices)
+
+
+def buffer_order(size: int, seed: int, epoch: int, number: int) -> Ints:
+    """The order of the rows in one buffer of a shuffled stream."""
+    return hashed(row_keys("buffer", seed, epoch, number), np.arange(size)).argsort()
 
 
 def _sorted(size: int, keys: Words, which: Ints, indices: Ints) -> Ints:

@@ -50,5 +50,10 @@ class Ramp:
         stage = bisect_right(self._rows, rows) - 1
         return self._steps[stage] + (rows - self._rows[stage]) // self._sizes[stage]
 
+    def past(self, step: int, last_size: int) -> list[tuple[int, int]]:
+        """The stages before `step`, if the batch just before it had `last_size` rows."""
+        earlier = [stage for stage in self.stages if stage[0] < step - 1]
+        return Ramp([*earlier, (step - 1, last_size)]).stages if step else []
+
     def __repr__(self) -> str:
         return repr(self._sizes[0] if len(self._sizes) == 1 else dict(self.stages))

@@ -34,6 +34,8 @@ class File:
             raise DataError(f"{path} is not a regular file. Give the path of one that is.")
         self.size = status.st_size
         self._modified = status.st_mtime_ns
+        # Unlike the modification time, these can't be carried over to other contents.
+        self.version = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_map": None}
@@ -51,14 +53,17 @@ class File:
 
     def check_fetched(self) -> None:
         """Refuses the stand-in that Git leaves for a large file that it didn't download."""
-        if self.size >= 1024:
-            return
+        if self.size < 1024 and self.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+            raise DataError(
+                f"{self.path} is a Git LFS pointer, not the data itself. Run `git lfs pull` in its"
+                " repository."
+            )
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Up to `size` bytes. A negative offset counts from the end."""
         with self.open() as stream:
-            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise DataError(
-                    f"{self.path} is a Git LFS pointer, not the data itself. Run `git lfs pull`"
-                    " in its repository."
-                )
+            stream.seek(offset if offset >= 0 else max(0, self.size + offset))
+            return stream.read(size)
 
     def check_unchanged(self) -> None:
         try:

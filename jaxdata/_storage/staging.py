@@ -1,6 +1,7 @@
 """Files that appear whole or not at all."""
 
 import os
+import time
 import uuid
 from contextlib import suppress
 from typing import Self
@@ -9,11 +10,11 @@ from typing import Self
 class StagedFile:
     """A hidden file beside `path`, removed on leaving the `with` block unless it was published."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, prefix: str = "") -> None:
         self._path = path
         folder = os.path.dirname(path)
         os.makedirs(folder, exist_ok=True)
-        self._hidden = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+        self._hidden = os.path.join(folder, f".{prefix}{uuid.uuid4().hex}.tmp")
         self.stream = open(self._hidden, "x+b")  # noqa: SIM115
 
     def __enter__(self) -> Self:
@@ -26,9 +27,11 @@ class StagedFile:
         with suppress(FileNotFoundError):
             os.unlink(self._hidden)
 
-    def finish(self) -> None:
-        """Puts the bytes on disk."""
+    def finish(self, modified: int | None = None) -> None:
+        """Puts the bytes on disk, with this modification time in seconds if one is given."""
         self.stream.flush()
+        if modified is not None:
+            os.utime(self._hidden, (time.time(), modified))
         os.fsync(self.stream.fileno())
         self.stream.close()
 

@@ -105,3 +105,57 @@ def test_write_and_load_mean_the_same_place_by_a_path(tmp_path):
     for call in jd.load, lambda url: jd.write(url, []):
         with pytest.raises(ValueError, match="not URLs"):
             call("s3://bucket/web")
+
+
+@pytest.fixture
+def records(tmp_path):
+    (tmp_path / "r/sub").mkdir(parents=True)
+    for name, k in [("s10.jsonl", 10), ("s2.NDJSON", 2), ("sub/s0.jsonl", 0), (".s3.jsonl", 3)]:
+        oracle.write_jsonl(f"r/{name}", [{"id": k}])
+    for name in "README.md", "_SUCCESS", "s2.jsonl.sha256":
+        (tmp_path / "r" / name).write_text("not data")
+    (tmp_path / "t.csv").write_text("id\n7\n")
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("r", [2, 10]),
+        ("r/*.jsonl", [10]),
+        *((pattern, [2, 10, 0]) for pattern in ("r/*", "r/**")),
+        (["r/s10.jsonl", "t.csv", "r/sub", "r/s10.jsonl"], [10, 7, 0, 10]),
+    ],
+)
+def test_records(records, opened, source, expected):
+    assert oracle.column(opened(source)) == expected
+
+
+def test_format_overrides_the_name(records, opened, tmp_path):
+    oracle.write_jsonl("r/sub/rows.bin", [{"id": 5}])
+    assert oracle.column(opened("r/sub/*", format="jsonl")) == [5, 0]
+    assert oracle.column(opened("r/sub", format="jsonl")) == [0]
+    assert list(opened("t.csv", format="txt")) == [{"text": "id"}, {"text": "7"}]
+    with pytest.raises(ValueError, match="format must be one of 'binidx', 'jsonl'"):
+        opened("t.csv", format="xml")
+
+
+def test_shards_win_over_the_notes_beside_them(tmp_path):
+    (tmp_path / "d/meta.json").write_text("{}")
+    (tmp_path / "d/LICENSE.txt").write_text("text")
+    assert firsts("d") == [row["tokens"][0] for row in jd.stream("d")] == [0, 1, 2, 10]
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "message"),
+    [
+        ("r/a.xlsx", "r/a.xlsx", r"supported extensions.*\.jsonl.*\.parquet.*\.csv.*format="),
+        ("r/s4.jsonl.bz2", "r", r"s4\.jsonl\.bz2, which jaxdata can't read"),
+        ("r/s4.jsonl.part", "r/*", r"s4\.jsonl\.part, which jaxdata can't read"),
+        ("r/s10.jsonl.gz", "r", "same rows twice"),
+        ("r/a.parquet", "r", r"several formats, such as .*\.parquet"),
+    ],
+)
+def test_no_data_is_passed_over_or_doubled(records, opened, tmp_path, name, source, message):
+    (tmp_path / name).write_text("data")
+    with pytest.raises(jd.DataError, match=message):
+        opened(source)

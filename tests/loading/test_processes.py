@@ -85,3 +85,16 @@ def test_check_hosts_names_what_differs_on_every_process(tmp_path):
     for seed, steps in cluster("differing", 2, tmp_path):
         assert "0's: seed, on process 1." in seed["error"]
         assert "0's: the steps that built the dataset" in steps["error"]
+
+
+def test_sequential_passes_give_the_same_batches_and_end_together(tmp_path):
+    reports = cluster("streamed", 2, tmp_path)
+    for index, process in enumerate(reports):
+        orders = oracle.spec.stream_order(9, 0, 4), list(range(9))
+        for found, first, order in zip(process, reports[0], orders, strict=True):
+            ids, valid = [*order, 0, 0, 0], [True] * 9 + [False] * 3
+            names = [*map(str, order), None, None, None]
+            assert found["batches"] == [
+                [ids[k : k + 4], valid[k : k + 4], names[k + 2 * index :][:2]] for k in (0, 4, 8)
+            ]
+            assert found["state"] == first["state"]

@@ -99,6 +99,27 @@ def resumed(rows, folder):
         report(step=step, rows=oracle.ids({"inputs": inputs}))
 
 
+def streamed(rows, folder):
+    """Nine rows of numbers and strings, from a stream and under a strategy."""
+    records = [{"id": k, "name": str(k)} for k in range(9)]
+
+    class Own(jd.FixedSize):
+        pass
+
+    for data, size in (
+        (jd.stream(lambda: records).shuffle(0, 4), 4),
+        (jd.Dataset.from_rows(records), Own(4)),
+    ):
+        loader = jd.Loader(data, size, last="pad", sharding=sharding_for("data"))
+        loader.check_hosts()
+        with loader.iter(state=loader.state(0)) as iterator:
+            batches = [
+                [whole(batch["id"]).tolist(), whole(batch["valid"]).tolist(), batch["name"]]
+                for batch in iterator
+            ]
+        report(batches=batches, state=iterator.get_state())
+
+
 def main():
     job, port, count, index, folder = sys.argv[1:]
     jax.config.update("jax_num_cpu_devices", 8 // int(count))

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxdata._base.arrays import Ints
-from jaxdata._base.tokens import Runs, common_dtype, grouped, interleaved
+from jaxdata._base.tokens import Runs, grouped, interleaved
+from jaxdata._base.values import common_dtype
 from jaxdata._formats.binidx.header import Shard
 from jaxdata._formats.binidx.index import Index, index_table
 from jaxdata._storage.gather import MOST_FILES_AT_ONCE, Maps, Ranges

@@ -1,0 +1,70 @@
+"""Columns: the values of one field in consecutive rows.
+
+A column is an array, a list of values, or a dict of columns when its values are dicts. Rows are
+dicts, so a run of whole rows is a column too: readers give whichever form costs them least.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._base.arrays import Array, first_misfit
+from jaxdata._base.values import Float32List, Row, dtype_for, numbers
+
+Column = Array | list[Any] | dict[str, "Column"]
+Columns = dict[str, Column]
+Chunk = Columns | list[Row]
+
+
+def values_of(column: Column, count: int) -> list[Any]:
+    """Arrays among them are copies, so that keeping one doesn't keep all that were read with it."""
+    if isinstance(column, dict):
+        fields = [values_of(each, count) for each in column.values()]
+        rows = zip(*fields, strict=True) if fields else [()] * count
+        return [dict(zip(column, row, strict=True)) for row in rows]
+    return [
+        value.copy() if type(value) is np.ndarray and value.base is not None else value
+        for value in column
+    ]
+
+
+def transposed(rows: Sequence[Row]) -> dict[str, list[Any]]:
+    """A list for each field of any row, with None where a row lacks it."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def columns_of(chunk: Chunk) -> Columns:
+    """The form that users see: arrays wherever that changes no value, and lists elsewhere."""
+    if isinstance(chunk, dict):
+        return chunk
+    return {name: stacked(values) for name, values in transposed(chunk).items()}
+
+
+def stacked(values: list[Any]) -> Column:
+    if values and all(isinstance(value, dict) for value in values):
+        return columns_of(values)
+    arrays = []
+    for value in values:
+        if (array := numbers(value)) is None:
+            return values
+        arrays.append(array)
+    kinds = {array.dtype.kind for array in arrays if array.size}
+    if not kinds or ("b" in kinds and len(kinds) > 1):
+        return values
+    marked = all(type(value) is Float32List for value in values)
+    dtype = np.dtype(np.float32) if marked else dtype_for(arrays)
+    if len(kinds) > 1 and not marked and not all(_exact(array, dtype) for array in arrays):
+        return values
+    if len({array.shape for array in arrays}) > 1:
+        return [array.astype(dtype) for array in arrays]
+    return np.stack(arrays, dtype=dtype, casting="unsafe")
+
+
+def _exact(array: Array, dtype: np.dtype[Any]) -> bool:
+    if array.dtype.kind not in "iu" or not array.size:
+        return True
+    if dtype.kind in "iu":
+        return first_misfit(array, dtype) is None
+    return max(int(array.max()), -int(array.min())) <= 2**53

@@ -1,0 +1,135 @@
+"""The steps of streams. Each takes its settings, then the epoch and the fields wanted."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import count, islice
+from typing import Any
+
+from jaxdata._base.arguments import nearest
+from jaxdata._base.columns import values_of
+from jaxdata._base.errors import DataError
+from jaxdata._base.reader import Flow, Item, Names, only
+from jaxdata._base.values import copied, size_of, sketch
+from jaxdata._datasets.functions import Function, called, is_kept, mapped_columns, mapped_row
+from jaxdata._order.permutation import buffer_order
+
+_MAP_ROWS, _MAP_BYTES = 256, 2**22
+_END: Any = object()
+
+
+class Generated:
+    """The rows from a user's function, whose first row must be the same each time."""
+
+    def __init__(self, function: Callable[[], Iterable[Any]]) -> None:
+        self._function = function
+        self._first: str | None = None
+
+    def __call__(self, epoch: int, fields: Names) -> Iterator[Item]:
+        rows = called("stream", lambda: iter(self._function()), (), lambda: "its start")
+        for number in count():
+            where = partial("row {:,} of the stream's function".format, number)
+            row: Any = called("stream", next, (rows, _END), where)
+            if row is not _END and not isinstance(row, Mapping):
+                raise DataError(f"A row is a dict, but {where()} is {row!r:.60}. Yield dicts.")
+            if not number:
+                self._check_first(json.dumps(None if row is _END else sketch(dict(row))))
+            if row is _END:
+                return
+            yield copied(only(fields, row)), where
+
+    def counts(self) -> list[list[int]]:
+        return []
+
+    def sample(self) -> list[Any]:
+        if self._first is None:
+            next(self(0, None), None)
+        return [json.loads(str(self._first))]
+
+    def _check_first(self, found: str) -> None:
+        self._first = self._first or found
+        if found != self._first:
+            raise DataError(
+                f"The stream's function began with {self._first:.80} before, and now with"
+                f" {found:.80}. It must return a new iterator of the same rows each time: make"
+                " the generator inside it, and seed anything random."
+            )
+
+
+def chained(flows: Sequence[Flow], epoch: int, fields: Names) -> Iterator[Item]:
+    for flow in flows:
+        yield from flow(epoch, fields)
+
+
+def mapped(flow: Flow, function: Function, epoch: int, fields: Names) -> Iterator[Item]:
+    for row, where in flow(epoch, None):
+        yield only(fields, mapped_row("map", function, (row,), where)), where
+
+
+def batch_mapped(flow: Flow, function: Function, epoch: int, fields: Names) -> Iterator[Item]:
+    def results(group: list[Item]) -> Iterator[Item]:
+        columns = mapped_columns(
+            function,
+            len(group),
+            lambda i, j: [copied(row) for row, _ in group[i:j]],
+            lambda k: group[k][1](),
+        )
+        rows = values_of(only(fields, columns), len(group))
+        return zip(rows, [where for _, where in group], strict=True)
+
+    for group in _groups(flow(epoch, None)):
+        try:
+            done = results(group)
+        except Exception:
+            for item in group if len(group) > 1 else ():
+                yield from results([item])
+            raise
+        yield from done
+
+
+def _groups(items: Iterator[Item]) -> Iterator[list[Item]]:
+    """They grow from one row. All the rows before a bad one come before its error."""
+    group: list[Item] = []
+    size, wanted = 0, 1
+    try:
+        for item in items:
+            group.append(item)
+            size += size_of(item[0])
+            if len(group) == wanted or size > _MAP_BYTES:
+                yield group
+                group, size, wanted = [], 0, min(2 * wanted, _MAP_ROWS)
+    except Exception:
+        if group:
+            yield group
+        raise
+    if group:
+        yield group
+
+
+def filtered(flow: Flow, function: Function, epoch: int, fields: Names) -> Iterator[Item]:
+    for row, where in flow(epoch, None):
+        if is_kept(function, copied(row), where):
+            yield only(fields, row), where
+
+
+def selected(flow: Flow, names: tuple[str, ...], epoch: int, fields: Names) -> Iterator[Item]:
+    for name in fields or ():
+        if name not in names:
+            raise DataError(f"An earlier select left no field {name!r}.{nearest(name, names)}")
+    return flow(epoch, fields or names)
+
+
+def taken(flow: Flow, number: int, epoch: int, fields: Names) -> Iterator[Item]:
+    # Epoch 0 always, or a shuffle before this would change which rows are taken.
+    return islice(flow(0, fields), number)
+
+
+def shuffled(flow: Flow, seed: int, size: int, epoch: int, fields: Names) -> Iterator[Item]:
+    items = flow(epoch, fields)
+    for number in count():
+        buffer = list(islice(items, size))
+        if not buffer:
+            return
+        buffer = [buffer[k] for k in buffer_order(len(buffer), seed, epoch, number)[::-1].tolist()]
+        while buffer:
+            yield buffer.pop()

@@ -1,0 +1,32 @@
+"""Where `Dataset.save` writes."""
+
+import os
+
+from jaxdata._base.reader import Reader
+from jaxdata._datasets.walking import chunks
+from jaxdata._formats.arrow.writer import write_rows
+from jaxdata._formats.binidx.header import pair_of
+from jaxdata._formats.kinds import FORMATS, format_of
+from jaxdata._storage.listing import absolute, files_in, local_path
+
+_NAME = "data.arrow"
+
+
+def save(reader: Reader, path: str | os.PathLike[str]) -> None:
+    if not (given := local_path(os.fspath(path))):
+        raise ValueError("save was given an empty path. Use '.' for the current folder.")
+    target, format = absolute(given), None if os.path.isdir(given) else format_of(given)
+    if format not in (None, "arrow") or (format is None and os.path.isfile(target)):
+        raise ValueError(
+            f"save writes Arrow, but {given} names another kind of file. Give a folder, or a name"
+            f" that ends in {FORMATS['arrow'].extensions[0]}."
+        )
+    if format is None:
+        for file in files_in(target) if os.path.isdir(target) else ():
+            if (format_of(file) or pair_of(file)) and os.path.basename(file) != _NAME:
+                raise FileExistsError(
+                    f"The folder {given} holds {os.path.basename(file)}, which load would read too."
+                    " Save to a folder of its own."
+                )
+        target = os.path.join(target, _NAME)
+    write_rows(target, (rows for _, rows in chunks(reader)), reader.schema)

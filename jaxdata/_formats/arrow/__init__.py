@@ -1,0 +1,1 @@
+"""Formats that hold Arrow columns: Parquet, Arrow IPC and Hugging Face folders."""

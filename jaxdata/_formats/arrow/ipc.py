@@ -1,0 +1,62 @@
+"""Arrow's IPC files and streams, which are mapped as they are unless they are compressed."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from jaxdata._base.errors import DataError
+from jaxdata._formats.arrow.segments import Segment, reading
+from jaxdata._storage.cache import Cache
+from jaxdata._storage.files import File
+
+_FILE_MAGIC, _STREAM_END = b"ARROW1", b"\xff\xff\xff\xff\0\0\0\0"
+_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
+
+
+def open_ipc(buffer: pa.Buffer) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    if buffer[: len(_FILE_MAGIC)].to_pybytes() == _FILE_MAGIC:
+        reader: Any = pa.ipc.open_file(buffer, options=_OPTIONS)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    reader = pa.ipc.open_stream(buffer, options=_OPTIONS)
+    return reader.schema, iter(reader)
+
+
+def lies_in(part: pa.Buffer | None, whole: pa.Buffer) -> bool:
+    return not part or 0 <= part.address - whole.address <= whole.size - part.size
+
+
+@dataclass(frozen=True)
+class _WholeFile(Segment):
+    mappable: bool
+
+    def batches(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        # A map of its own, which the kernel reads ahead in.
+        with reading(self.file, "its rows"), pa.memory_map(os.fsencode(self.file.path)) as source:
+            self.file.check_unchanged()
+            first = source.read_buffer(1)
+            for batch in open_ipc(pa.foreign_buffer(first.address, source.size(), first))[1]:
+                yield batch
+                self.file.check_unchanged()
+
+    def stored(self, name: str, cache: Cache) -> File:
+        return self.file if self.mappable else super().stored(name, cache)
+
+
+def ipc_segments(file: File) -> list[Segment]:
+    buffer, rows, mappable = file.map(), 0, True
+    with reading(file, "its Arrow data"):
+        schema, batches = open_ipc(buffer)
+        for batch in batches:
+            if not rows:
+                parts = (part for column in batch.columns for part in column.buffers())
+                mappable = all(lies_in(part, buffer) for part in parts)
+            rows += batch.num_rows
+    if not file.read(-8, 8).endswith((_FILE_MAGIC, _STREAM_END)):
+        raise DataError(
+            f"{file.path} lacks the mark that ends an Arrow stream, so it was cut short or is"
+            " still being written. Fetch it again, or close its writer."
+        )
+    return [_WholeFile(file, schema.remove_metadata(), 0, rows, mappable)]

@@ -1,0 +1,218 @@
+"""The rows of Parquet and Arrow files, by number or in turn. A column is opened when first read."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jaxdata._base.arguments import nearest
+from jaxdata._base.arrays import Array, Ints, edges_of, groups, locate
+from jaxdata._base.columns import Column, values_of
+from jaxdata._base.errors import DataError
+from jaxdata._base.merging import merged
+from jaxdata._base.reader import Allocate, Fetch, Item, Names, Request, Schema
+from jaxdata._base.schemas import common_schema
+from jaxdata._formats.arrow.decoding import chunk_of, column_of, cut_into, kind_of
+from jaxdata._formats.arrow.segments import Segment, Segments, reading
+from jaxdata._formats.arrow.stored import Flat, StoredColumn
+from jaxdata._formats.records import RawFiles, Records, check_columns
+from jaxdata._storage.cache import Cache
+from jaxdata._storage.files import File
+from jaxdata._storage.gather import MOST_FILES_AT_ONCE, Maps, Ranges
+
+_FetchColumn = Callable[[int, int, Allocate], Column]
+_MOST_HELD = 8192
+_BYTES_AT_ONCE, _ROWS_AT_ONCE = 2**22, 1024
+
+
+class Tables(Records):
+    schema: Schema
+
+    def __init__(self, segments: Segments, files: Sequence[File], cache: Cache) -> None:
+        opened = [segments(file) for file in files]
+        super().__init__([sum(each.num_rows for each in some) for some in opened])
+        self._files, self._cache = files, cache
+        check_columns([file.path for file in files], [some[0].schema.names for some in opened])
+        self._segments = [each for some in opened for each in some if each.num_rows] or opened[0]
+        self._segment_edges = edges_of([each.num_rows for each in self._segments])
+        # Files may differ in the types of their columns.
+        self._schemas: list[pa.Schema] = []
+        numbers = []
+        for each in self._segments:
+            same = (each.schema.equals(known, check_metadata=True) for known in self._schemas)
+            numbers.append(next((k for k, is_it in enumerate(same) if is_it), len(self._schemas)))
+            self._schemas += [each.schema] * (numbers[-1] == len(self._schemas))
+        self._schema_numbers = np.array(numbers)
+        self.schema = common_schema([{f.name: kind_of(f) for f in each} for each in self._schemas])
+        self._columns: dict[tuple[int, str], StoredColumn] = {}
+        self._held: deque[StoredColumn] = deque()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_columns": {}, "_held": deque()}
+
+    def prepare(self, request: Request) -> Fetch:
+        which, rows = locate(self._segment_edges, request.rows)
+        names = request.names(self.schema)
+        parts = [
+            (these, self._prepare(self._schemas[number], names, which[these], rows[these]))
+            for number, these in groups(self._schema_numbers[which])
+        ]
+        return merged(parts, {name: self.schema[name] for name in names})
+
+    def where(self, row: int) -> str:
+        (which,), (within,) = locate(self._edges, np.array([row]))
+        return _where(self._files[which], within)
+
+    def sample(self) -> list[str]:
+        return RawFiles(self._files).sample()
+
+    def _prepare(self, schema: pa.Schema, names: Sequence[str], which: Ints, rows: Ints) -> Fetch:
+        by_segment = list(groups(which))
+        fetches = {name: self._column(schema.field(name), by_segment, rows) for name in names}
+        return lambda i, j, allocate: chunk_of(
+            {name: fetch(i, j, allocate) for name, fetch in fetches.items()}, schema, j - i
+        )
+
+    def _column(
+        self, field: pa.Field, by_segment: list[tuple[int, Ints]], rows: Ints
+    ) -> _FetchColumn:
+        stored = [self._stored(number, field) for number, _ in by_segment]
+        flat = Flat.of(field) if all(each.places is not None for each in stored) else None
+        which, batches, within = np.empty((3, len(rows)), np.int64)
+        places = np.empty((len(rows), 3), np.int64)
+        for k, (column, (_, these)) in enumerate(zip(stored, by_segment, strict=True)):
+            which[these] = k
+            batches[these], within[these] = found = locate(column.edges, rows[these])
+            if flat and column.places is not None:
+                places[these] = column.places[found[0]]
+        if flat:
+            paths = [self._segments[number].file.path for number, _ in by_segment]
+            return _flat_rows(flat, [each.file for each in stored], paths, which, within, places)
+        for each in stored:
+            self._hold(each)
+        return partial(_any_rows, field, stored, which, batches, within)
+
+    def _stored(self, number: int, field: pa.Field) -> StoredColumn:
+        if (column := self._columns.get((number, field.name))) is None:
+            segment = self._segments[number]
+            file = segment.stored(field.name, self._cache)
+            column = StoredColumn(file, segment.file.path, field)
+            self._columns[number, field.name] = column
+        return column
+
+    def _hold(self, column: StoredColumn) -> None:
+        if len(self._columns) > _MOST_HELD:
+            self._held.append(column)
+            if len(self._held) > _MOST_HELD:
+                self._held.popleft().release()
+
+
+def _where(file: File, row: int) -> str:
+    return f"row {row:,} of {file.path}"
+
+
+def _flat_rows(
+    flat: Flat, files: list[File], paths: list[str], which: Ints, within: Ints, places: Ints
+) -> _FetchColumn:
+    """Numbers are gathered straight from the maps, however many batches they lie in."""
+    offsets_at, items_at, limits = places.T
+    starts, stops = within.copy(), within + 1
+    for first in range(0, len(files), MOST_FILES_AT_ONCE) if flat.offset_type else ():
+        these = np.flatnonzero((first <= which) & (which < first + MOST_FILES_AT_ONCE))
+        with Maps(files, which[these]) as maps:
+            offsets = maps.arrays(which[these], offsets_at[these], str(flat.offset_type))
+            starts[these], stops[these] = offsets(np.stack([starts[these], stops[these]]))
+    if (bad := (starts < 0) | (starts > stops) | (stops > limits)).any():
+        raise DataError(
+            f"{paths[which[bad.argmax()]]} has a list that lies outside its column. The file is"
+            " damaged: fetch it again."
+        )
+    sizes, filled = stops - starts, np.flatnonzero(starts < stops)
+    offsets_in_file = items_at + starts * flat.item_bytes
+    ranges = Ranges(files, which[filled], offsets_in_file[filled], sizes[filled] * flat.item_bytes)
+
+    def fetch(i: int, j: int, allocate: Allocate) -> Array | list[Array]:
+        read = ranges.read(*filled.searchsorted((i, j)).tolist()).view(flat.dtype)
+        read = read.reshape(-1, *flat.item_shape)
+        column = cut_into(read, sizes[i:j]) if flat.offset_type else read
+        if isinstance(column, list):
+            return column
+        out = allocate(column.shape, column.dtype)
+        out[:] = column
+        return out
+
+    return fetch
+
+
+def _any_rows(
+    field: pa.Field,
+    stored: list[StoredColumn],
+    which: Ints,
+    batches: Ints,
+    within: Ints,
+    i: int,
+    j: int,
+    allocate: Allocate,
+) -> Column:
+    """Slices, because Arrow's `take` over several batches first joins them all."""
+    which, batches, within = which[i:j], batches[i:j], within[i:j]
+    breaks = np.flatnonzero(np.diff(which) | np.diff(batches) | (np.diff(within) - 1)) + 1
+    edges = np.concatenate([[0], breaks, [j - i]])
+    firsts = edges[:-1]
+    runs = np.stack([which[firsts], batches[firsts], within[firsts], np.diff(edges)], 1).tolist()
+    with ExitStack() as checks:
+        for k in set(which.tolist()):
+            stored[k].file.check_unchanged()
+            checks.callback(stored[k].file.check_unchanged)
+        slices = [stored[k].batch(batch).slice(start, size) for k, batch, start, size in runs]
+        return _joined(slices, field)
+
+
+def _joined(slices: list[pa.Array], field: pa.Field) -> Column:
+    if pa.types.is_dictionary(field.type):
+        slices = [each.dictionary_decode() for each in slices]
+        field = field.with_type(field.type.value_type)
+    try:
+        array = pa.concat_arrays(slices)
+    except (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError):
+        # More than 32-bit offsets can reach, or nested dictionaries that differ.
+        return [value for each in slices for value in values_of(column_of(each, field), len(each))]
+    return column_of(array, field)
+
+
+def stream_tables(
+    segments: Segments, files: Sequence[File], epoch: int, fields: Names
+) -> Iterator[Item]:
+    columns = None
+    for file in files:
+        opened = segments(file)
+        columns = columns or opened[0].schema.names
+        check_columns([files[0].path, file.path], [columns, opened[0].schema.names])
+        for name in fields or ():
+            if name not in columns:
+                raise DataError(f"{file.path} has no column {name!r}.{nearest(name, columns)}")
+        for segment in opened:
+            rows = _rows_in_turn(segment, columns if fields is None else fields)
+            for number, row in enumerate(rows, segment.first_row):
+                yield row, partial(_where, file, number)
+
+
+def _rows_in_turn(segment: Segment, names: Sequence[str]) -> Iterator[Any]:
+    for batch in segment.batches(names):
+        arrays = {name: batch.column(name) for name in names}
+        with reading(segment.file, "its rows"):
+            for array in arrays.values():
+                array.validate(full=True)
+        size = 1 + sum(array.nbytes for array in arrays.values())
+        step = min(_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE * batch.num_rows // size)
+        for a, b in pairwise([*range(0, batch.num_rows, step), batch.num_rows]):
+            segment.file.check_unchanged()
+            columns = {
+                n: column_of(each[a:b], segment.schema.field(n)) for n, each in arrays.items()
+            }
+            yield from values_of(chunk_of(columns, segment.schema, b - a), b - a)

@@ -1,0 +1,106 @@
+"""The formats, and which one a file's name announces. A new record format is a line here."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from jaxdata._base.arguments import choice
+from jaxdata._base.reader import Flow
+from jaxdata._formats.arrow.ipc import ipc_segments
+from jaxdata._formats.arrow.parquet import parquet_segments
+from jaxdata._formats.arrow.segments import Segments
+from jaxdata._formats.arrow.tables import Tables, stream_tables
+from jaxdata._formats.records import Records
+from jaxdata._formats.text import json, jsonl
+from jaxdata._formats.text.csv import Sheets, open_sheets
+from jaxdata._formats.text.lines import plain_text
+from jaxdata._formats.text.records import Syntax, open_texts, stream_texts
+from jaxdata._storage.cache import Cache
+from jaxdata._storage.files import File
+from jaxdata._storage.text import COMPRESSED, Text
+
+BINIDX = "binidx"
+
+
+@dataclass(frozen=True)
+class Format:
+    """`expected` ends every error about such a file."""
+
+    extensions: tuple[str, ...]
+    open: Callable[[Sequence[File], Cache], Records]
+    stream: Callable[[Sequence[File]], Flow]
+    is_text: bool = False
+    expected: str = ""
+
+
+def _texts(files: Sequence[File], expected: str = "") -> list[Text]:
+    return [Text(file, file.path, expected) for file in files]
+
+
+def _text(syntax: Syntax, *extensions: str, expected: str = "") -> Format:
+    return Format(
+        extensions,
+        lambda files, cache: open_texts(syntax, _texts(files, expected), cache),
+        lambda files: partial(stream_texts, syntax, _texts(files, expected)),
+        True,
+        expected,
+    )
+
+
+def _sheet(delimiter: str, *extensions: str) -> Format:
+    return Format(
+        extensions,
+        lambda files, cache: open_sheets(delimiter, _texts(files), cache),
+        lambda files: Sheets(delimiter, _texts(files)),
+        True,
+    )
+
+
+def _table(segments: Segments, *extensions: str) -> Format:
+    return Format(
+        extensions, partial(Tables, segments), lambda files: partial(stream_tables, segments, files)
+    )
+
+
+FORMATS = {
+    "jsonl": _text(jsonl.json_lines, ".jsonl", ".ndjson", expected=jsonl.EXPECTED),
+    "json": _text(json.json_file, ".json", expected=json.EXPECTED),
+    "parquet": _table(parquet_segments, ".parquet", ".pq"),
+    "arrow": _table(ipc_segments, ".arrow", ".arrows", ".feather", ".ipc"),
+    "csv": _sheet(",", ".csv"),
+    "tsv": _sheet("\t", ".tsv"),
+    "text": _text(plain_text, ".txt", ".text"),
+}
+
+_NAMES = {BINIDX: BINIDX} | {name: name for name in FORMATS}
+_NAMES |= {suffix[1:]: name for name, each in FORMATS.items() for suffix in each.extensions}
+
+SUPPORTED = (
+    "The supported extensions are .idx and .bin (binidx), "
+    + ", ".join(suffix for each in FORMATS.values() for suffix in each.extensions)
+    + ", and .gz or .zst after that of a text format. For a file with another name, pass format=."
+)
+
+
+def format_named(name: str | None) -> str | None:
+    """The format that a `format=` argument means. An extension will do for its name."""
+    if name is None:
+        return None
+    key = name.lower().lstrip(".") if isinstance(name, str) else ""
+    return _NAMES.get(key) or choice("format", name, BINIDX, *FORMATS)
+
+
+def without_compression(path: str) -> str:
+    stem, suffix = os.path.splitext(path)
+    return stem if suffix.lower() in COMPRESSED else path
+
+
+def format_of(path: str) -> str | None:
+    """The record format that a file's name announces."""
+    plain = without_compression(path)
+    suffix = os.path.splitext(plain)[1].lower()
+    for name, each in FORMATS.items():
+        if suffix in each.extensions and (each.is_text or plain == path):
+            return name
+    return None

@@ -1,0 +1,61 @@
+"""What every reader of record files has: rows counted by file, and a sample for saved states."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxdata._base.arrays import edges_of, locate, spread
+from jaxdata._base.errors import DataError
+from jaxdata._base.reader import Reader
+from jaxdata._storage.files import File
+
+# Part of the state format.
+SAMPLES, _SAMPLE_BYTES = 32, 64
+
+
+class Records(Reader):
+    def __init__(self, counts: Sequence[int]) -> None:
+        self._edges = edges_of(counts)
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def counts(self) -> list[list[int]]:
+        return np.diff(self._edges)[:, None].tolist()
+
+    @abstractmethod
+    def sample(self) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class RawFiles:
+    """Files as they are stored, which can be counted and sampled without decoding anything."""
+
+    files: Sequence[File]
+
+    def counts(self) -> list[list[int]]:
+        return [[file.size] for file in self.files]
+
+    def sample(self) -> list[str]:
+        edges = edges_of([file.size for file in self.files])
+        if not edges[-1]:
+            return []
+        which, offsets = locate(edges, spread(int(edges[-1]) - 1, SAMPLES))
+        pairs = zip(which.tolist(), offsets.tolist(), strict=True)
+        return [self.files[number].read(offset, _SAMPLE_BYTES).hex() for number, offset in pairs]
+
+
+def check_columns(paths: Sequence[str], columns: Sequence[Sequence[str]]) -> None:
+    """Refuses files of tables that don't all have the same columns, each once."""
+    for path, names in zip(paths, columns, strict=True):
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise DataError(f"{path} has two columns named {twice!r}. Rename one in the file.")
+        if set(names) != set(columns[0]):
+            raise DataError(
+                f"{path} has the columns {list(names)}, but {paths[0]} has {list(columns[0])}. Load"
+                " each by itself, select the fields that they share, and join them with jd.concat."
+            )

@@ -1,0 +1,155 @@
+"""Records of text files, by their offsets or in turn. Each is parsed when it is read."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from jaxdata._base.arrays import Ints, edges_of, locate, spread
+from jaxdata._base.reader import Allocate, Fetch, Item, Names, Request, Schema, only
+from jaxdata._base.values import Row
+from jaxdata._formats.records import SAMPLES, Records
+from jaxdata._storage.cache import Cache
+from jaxdata._storage.gather import Ranges
+from jaxdata._storage.text import Text
+
+LARGEST_RECORD = 2**28
+TOO_LARGE = (
+    f"this record is over the limit of {LARGEST_RECORD >> 20} MiB. Cut it into smaller ones."
+)
+
+
+class BadRecord(Exception):
+    """`args` are the offset of a fault within its record, and what is wrong."""
+
+
+Parse = Callable[[bytes], Row]
+"""Parses a record, which may be followed by whatever parts it from the next."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Bytes from `offset` of a text that hold whole records, which begin at `starts` of them."""
+
+    offset: int
+    data: bytes
+    starts: Ints
+
+
+Syntax = Callable[[Text], tuple[Iterable[Block], Parse]]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file. `offsets` gives, in pieces, where each record begins and where the last ends."""
+
+    text: Text
+    offsets: Iterable[Ints]
+    parse: Parse
+
+
+def decoded(record: bytes) -> str:
+    try:
+        return record.decode()
+    except UnicodeDecodeError as error:
+        problem = f"the byte {record[error.start]:#x} isn't UTF-8. Save the file as UTF-8 text."
+        raise BadRecord(error.start, problem) from None
+
+
+def parsed(text: Text, parse: Parse, record: bytes, offset: int) -> Row:
+    try:
+        return parse(record)
+    except BadRecord as bad:
+        within, problem = bad.args
+    raise text.error(offset + within, problem)
+
+
+class TextRecords(Records):
+    """Keeps eight bytes a row."""
+
+    def __init__(self, parts: Iterable[Part], schema: Schema | None = None) -> None:
+        self._texts, self._parsers, counts = [], [], []
+        offsets = bytearray()  # It grows in place, where joining arrays would double the peak.
+        for part in parts:
+            before = len(offsets)
+            for some in part.offsets:
+                offsets += some.tobytes()
+            self._texts.append(part.text)
+            self._parsers.append(part.parse)
+            counts.append((len(offsets) - before) // 8 - 1)
+        super().__init__(counts)
+        self._files = [text.file for text in self._texts]
+        self._offsets = np.frombuffer(offsets, np.int64)
+        self.schema = schema
+
+    def prepare(self, request: Request) -> Fetch:
+        which, starts, read = self._records(request.rows)
+
+        def fetch(i: int, j: int, allocate: Allocate) -> list[Row]:
+            places = zip(which[i:j].tolist(), read(i, j), starts[i:j].tolist(), strict=True)
+            return [
+                only(request.fields, parsed(self._texts[k], self._parsers[k], record, offset))
+                for k, record, offset in places
+            ]
+
+        return fetch
+
+    def where(self, row: int) -> str:
+        (which,), _ = locate(self._edges, np.array([row]))
+        return self._texts[which].where(int(self._offsets[row + which]))
+
+    def check_ends(self) -> None:
+        """Parses each file's first and last record, to catch a wrong format or a cut file now."""
+        for first, after in pairwise(self._edges.tolist()):
+            if first < after:
+                self.read(np.array([first, after - 1]))
+
+    def sample(self) -> list[str]:
+        rows = spread(len(self) - 1, SAMPLES)[: SAMPLES * bool(len(self))]
+        read = self._records(rows)[2]
+        records = (record for k in range(len(rows)) for record in read(k, k + 1))
+        return [hashlib.sha256(record.rstrip(b" \t\r\n,")).hexdigest() for record in records]
+
+    def _records(self, rows: Ints) -> tuple[Ints, Ints, Callable[[int, int], list[bytes]]]:
+        which, _ = locate(self._edges, rows)
+        starts = self._offsets[rows + which]
+        sizes = self._offsets[rows + which + 1] - starts
+        ranges = Ranges(self._files, which, starts, sizes)
+
+        def read(i: int, j: int) -> list[bytes]:
+            data = ranges.read(i, j).data
+            return [data[a:b].tobytes() for a, b in pairwise(edges_of(sizes[i:j]).tolist())]
+
+        return which, starts, read
+
+
+def open_texts(syntax: Syntax, texts: Sequence[Text], cache: Cache) -> TextRecords:
+    def part(text: Text) -> Part:
+        blocks, parse = syntax(text)
+        return Part(text, _offsets(blocks), parse)
+
+    records = TextRecords(part(text.mappable(cache)) for text in texts)
+    records.check_ends()
+    return records
+
+
+def _offsets(blocks: Iterable[Block]) -> Iterator[Ints]:
+    end = 0
+    for block in blocks:
+        yield block.offset + block.starts
+        end = block.offset + len(block.data)
+    yield np.array([end], np.int64)
+
+
+def stream_texts(
+    syntax: Syntax, texts: Sequence[Text], epoch: int, fields: Names
+) -> Iterator[Item]:
+    for text in texts:
+        blocks, parse = syntax(text)
+        for block in blocks:
+            for a, b in pairwise([*block.starts.tolist(), len(block.data)]):
+                row = parsed(text, parse, block.data[a:b], block.offset + a)
+                yield only(fields, row), partial(text.where, block.offset + a)

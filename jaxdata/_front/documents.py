@@ -1,0 +1,75 @@
+"""Reads a TOML, YAML or JSON file of settings, and refuses a key that comes twice."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable
+from typing import Any
+
+from jaxdata._base.errors import MissingFileError
+
+_LARGEST = 2**24
+
+
+def read_document(path: str) -> Any:
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix not in _PARSERS:
+        raise ValueError(
+            f"{path} is not a config file. Its name must end in {', '.join(_PARSERS)}."
+        )
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST + 1)
+    except FileNotFoundError:
+        raise MissingFileError(f"There is no config file {path}. Check the path.") from None
+    try:
+        if len(data) > _LARGEST:
+            raise ValueError(f"it is over {_LARGEST >> 20} MiB, which no config is")
+        return _PARSERS[suffix](data.decode(json.detect_encoding(data)))
+    except UnicodeError as error:
+        raise ValueError(f"{path} isn't UTF-8 text ({error}). Save it as UTF-8.") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply to be a config file.") from None
+    except ValueError as error:
+        raise ValueError(f"{path} isn't valid {suffix[1:].upper()}: {error}") from None
+
+
+def _once_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} comes twice. Remove one.")
+        found[key] = value
+    return found
+
+
+def _yaml(text: str) -> Any:
+    import yaml
+
+    class Reader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            _once_each((key.value, None) for key, _ in node.value if isinstance(key.value, str))
+            return super().construct_mapping(node, deep)
+
+        def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
+            # YAML 1.1 would read 010 as 8.
+            return int(node.value) if node.value.isdigit() else super().construct_yaml_int(node)
+
+    Reader.add_constructor("tag:yaml.org,2002:int", Reader.construct_yaml_int)
+    # The trainer's sections may have tags of its own. They stay nodes, which no setting accepts.
+    Reader.add_multi_constructor("", lambda reader, tag, node: node)
+    try:
+        documents = [each for each in yaml.load_all(text, Reader) if each is not None]
+    except yaml.YAMLError as error:
+        raise ValueError(str(error).replace('in "<unicode string>", ', "at ")) from None
+    if len(documents) > 1:
+        raise ValueError("it has several documents, parted by ---. Keep one.")
+    return documents[0] if documents else None
+
+
+_PARSERS: dict[str, Any] = {
+    ".toml": tomllib.loads,
+    ".yaml": _yaml,
+    ".yml": _yaml,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_once_each),
+}

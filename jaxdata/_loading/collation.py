@@ -1,0 +1,169 @@
+"""Turns this process's rows of a batch into the batch: checked, in pooled buffers, and placed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxdata._base.arrays import Array, first_misfit
+from jaxdata._base.columns import Chunk, Column, transposed, values_of
+from jaxdata._base.errors import DataError
+from jaxdata._base.reader import Field, Kind, Schema
+from jaxdata._base.values import NEVER_NUMBERS, holds_numbers, numbers
+from jaxdata._loading.layout import Path, leaves, nested, shown
+from jaxdata._loading.placement import VALID, Batch, Placement, Share
+from jaxdata._loading.pool import BufferPool
+
+Describe = Callable[[int], str]
+"""Names one of the rows, by its place among them."""
+
+
+class _Unfit(Exception):
+    """`args` are the place of a row, and the message before and after that row's name."""
+
+
+class Collator:
+    """For batches of one layout and one size. With `padded`, they have the field `valid`."""
+
+    def __init__(
+        self, layout: Schema, placement: Placement, share: Share, padded: bool, in_flight: int
+    ) -> None:
+        self._layout, self.share, self._padded = layout, share, padded
+        self._dtypes = {path: placement.dtype(field.dtype) for path, field in leaves(layout)}
+        # JAX is a little late to let go of a batch.
+        self.allocate = BufferPool(spare=(in_flight + 2) * len(self._dtypes)).allocate
+
+    def __call__(self, chunk: Chunk, count: int, describe: Describe) -> Batch:
+        """`count` rows fill the first slots of the share, and the rest are padding."""
+        arrays: dict[Path, Array] = {}
+        try:
+            batch = self._fields(chunk, self._layout, (), count, arrays)
+        except _Unfit as unfit:
+            k, before, after = unfit.args
+            raise DataError(f"{before} {describe(k)}{after}") from None
+        if self._padded:
+            if VALID in batch:
+                raise DataError(
+                    f"Some rows near {describe(0)} have a field {VALID!r}. {VALID_MEND}"
+                )
+            arrays[(VALID,)] = np.arange(len(self.share.slots)) < count
+        return nested(self.share.put(arrays), batch)
+
+    def _fields(
+        self, column: Column, layout: Schema, path: Path, count: int, arrays: dict[Path, Array]
+    ) -> Batch:
+        columns = column if isinstance(column, dict) else _transposed(list(column), path)
+        batch = {}
+        for name, kind in (
+            layout if columns.keys() <= layout.keys() else _with(layout, columns)
+        ).items():
+            values, here = columns.get(name), (*path, name)
+            values = [None] * count if values is None else values
+            if isinstance(kind, Field):
+                batch[name] = arrays[here] = self._numbers(values, kind, here, count)
+            elif kind is None:
+                batch[name] = _objects(values, here, count) + [None] * (
+                    len(self.share.slots) - count
+                )
+            else:
+                batch[name] = self._fields(values, kind, here, count, arrays)
+        return batch
+
+    def _numbers(self, column: Column, field: Field, path: Path, count: int) -> Any:
+        """One array of the batch's dtype, with zeros in the slots after the rows."""
+        shape, dtype = (len(self.share.slots), *(field.shape or ())), self._dtypes[path]
+        if isinstance(column, np.ndarray) and column.shape == shape and column.dtype == dtype:
+            return column
+        if not (
+            isinstance(column, np.ndarray)
+            and column.shape[1:] == field.shape
+            and column.dtype == field.dtype
+        ):
+            column = _stacked(values_of(column, count), field, path)
+        if (misfit := first_misfit(column, dtype)) is not None:
+            raise _Unfit(
+                misfit // column[0].size,
+                f"The field {shown(path)} of",
+                f" holds {column.flat[misfit]:,}, which doesn't fit {dtype}. Turn on jax_enable_x64"
+                " before making the loader, use sharding=jd.Host(), or drop the field.",
+            )
+        out = self.allocate(shape, dtype)
+        out[:count] = column
+        out[count:] = 0
+        return out
+
+
+VALID_MEND = "last='pad' needs that name to mark the padding. Rename or drop the field."
+
+
+def _with(layout: Schema, columns: Mapping[str, Any]) -> Mapping[str, Kind]:
+    """A field that the first rows lacked can come only as a list."""
+    return {**layout, **{name: None for name in columns if name not in layout}}
+
+
+def _transposed(values: list[Any], path: Path) -> Mapping[str, Column]:
+    for k, value in enumerate(values):
+        if not isinstance(value, dict | None):
+            raise _Unfit(
+                k,
+                f"The field {shown(path)} is a dict in the first rows, but {value!r:.60} in",
+                ". Make it one kind of value with map, or drop it.",
+            )
+    return transposed([value or {} for value in values])
+
+
+def _objects(column: Column, path: Path, count: int) -> list[Any]:
+    values = values_of(column, count)
+    if not NEVER_NUMBERS.issuperset(map(type, values)):
+        for k, value in enumerate(values):
+            if holds_numbers(value):
+                raise _Unfit(
+                    k,
+                    f"The field {shown(path)} has no numbers in the first rows, so it isn't batched"
+                    f" as an array, but it is {value!r:.60} in",
+                    ". Use map to give it one kind of value in every row, or drop it.",
+                )
+    return values
+
+
+def _stacked(values: list[Any], field: Field, path: Path) -> Array:
+    shape, dtype = field.shape or (), field.dtype
+    out = np.empty((len(values), *shape), dtype)
+    for k, value in enumerate(values):
+        array = numbers(value)
+        if array is None or array.shape != shape:
+            raise _Unfit(k, *_not_stackable(value, array, shape, shown(path)))
+        if array.dtype != dtype and array.size:
+            misfit = 0 if array.dtype.kind == "b" else first_misfit(array, dtype)
+            if misfit is not None:
+                raise _Unfit(
+                    k,
+                    f"The field {shown(path)} is {dtype}, as its schema or its first rows decided,"
+                    f" but it holds {array.flat[misfit]} in",
+                    ". Convert it to one type with map, as in np.float32(value), or drop it.",
+                )
+        out[k] = array
+    return out
+
+
+def _not_stackable(
+    value: Any, array: Array | None, shape: tuple[int, ...], name: str
+) -> tuple[str, str]:
+    if array is not None:
+        return (
+            f"The field {name} is ragged, so it can't be batched: it has shape {shape} in the first"
+            f" row, but {array.shape} in",
+            ". Cut documents to one length with .windows(seq_len), pad it with map, or drop it.",
+        )
+    if value is None:
+        return (
+            f"The field {name} holds numbers, but is missing or null in",
+            ". Fill it in with map, leave such rows out with filter, or drop it.",
+        )
+    problem = "which isn't a number"
+    if holds_numbers(value):
+        problem = "which is ragged, has a null, or has an integer of over 64 bits"
+    return (
+        f"The field {name} holds numbers, but is {value!r:.60} in",
+        f", {problem}. Convert it with map, leave such rows out with filter, or drop it.",
+    )

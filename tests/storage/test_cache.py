@@ -1,0 +1,101 @@
+"""Compressed files are unpacked once, away from the data, and never served stale."""
+
+import gzip
+import os
+import pickle
+
+import pytest
+
+import jaxdata as jd
+from tests import processes
+from tests.oracle import column
+
+
+def packed(path, ids):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(gzip.compress("".join(f'{{"id": {k}}}\n' for k in ids).encode(), 0, mtime=0))
+    return path
+
+
+def entries(folder):
+    return {path: path.stat().st_ino for path in folder.iterdir() if path.stat().st_size}
+
+
+def test_unpacked_once_and_not_beside_the_data(tmp_path, default_cache):
+    path = packed(tmp_path / "a.jsonl.gz", range(3))
+    assert column(jd.stream(path)) == [0, 1, 2]
+    assert not default_cache.exists()
+    assert column(jd.load(path)) == [0, 1, 2]
+    first = entries(default_cache)
+    assert column(jd.load(path)) == [0, 1, 2]
+    assert len(first) == 1
+    assert entries(default_cache) == first
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_source_that_changes_but_keeps_its_size_and_time(tmp_path, default_cache):
+    path = packed(tmp_path / "a.jsonl.gz", [1])
+    jd.load(path)
+    before = path.stat()
+    packed(path, [2])
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    data = jd.load(path)
+    assert (column(data), len(entries(default_cache))) == ([2], 1)
+    packed(path, [30])
+    with pytest.raises(jd.DataError, match=r"a\.jsonl\.gz changed"):
+        data[0]
+
+
+def test_a_damaged_or_deleted_entry_is_made_again(tmp_path, default_cache):
+    path = packed(tmp_path / "a.jsonl.gz", range(3))
+    data = jd.load(path)
+    (entry,) = entries(default_cache)
+    with open(entry, "r+b") as file:
+        file.write(b'{"id": 9}')
+    with pytest.raises(jd.DataError, match="was changed while in use"):
+        data[0]
+    assert column(data) == column(jd.load(path)) == [0, 1, 2]
+    entry.unlink()
+    assert column(data) == column(pickle.loads(pickle.dumps(data))) == [0, 1, 2]
+
+
+def test_the_limit_holds_and_only_its_own_files_go(tmp_path):
+    cache = jd.Cache(tmp_path / "cache", max_bytes=2500)
+    mine = packed(tmp_path / "cache/mine.jsonl.gz", range(1000))
+    paths = [packed(tmp_path / f"d/s{k}.jsonl.gz", range(k * 90, k * 90 + 90)) for k in range(6)]
+    assert column(jd.load(paths, cache=cache)) == list(range(540))
+    held = set(entries(tmp_path / "cache"))
+    assert mine in held
+    assert 0 < sum(path.stat().st_size for path in held - {mine}) <= 2500
+    with pytest.raises(jd.DataError, match=r"more than the 2,500 bytes.*jd\.stream"):
+        jd.load(mine, cache=cache)
+    with pytest.raises(jd.DataError, match="can't be unpacked into the cache"):
+        jd.load(paths[0], cache=jd.Cache(mine))
+
+
+def test_processes_race_after_one_was_killed(tmp_path, default_cache):
+    path = packed(tmp_path / "a.jsonl.gz", range(500_000))
+    killed = """
+        import os, sys, jaxdata as jd
+        os.replace = lambda *paths: os.kill(os.getpid(), 9)
+        jd.load(sys.argv[1])
+    """
+    processes.finish(processes.start(killed, path), status=-9)
+    assert [entry.suffix for entry in entries(default_cache)] == [".tmp"]
+    code = """
+        import os, sys, jaxdata as jd
+        replace = os.replace
+        os.replace = lambda *paths: (print("unpacked"), replace(*paths))
+        print("ready", flush=True)
+        input()
+        data = jd.load(sys.argv[1])
+        print(len(data), data[333_333]["id"])
+    """
+    racers = [processes.start(code, path, stdin=-1) for _ in range(4)]
+    for racer in racers:
+        racer.stdout.readline()
+    for racer in racers:
+        print(file=racer.stdin, flush=True)
+    outputs = sorted(processes.finish(racer)[0] for racer in racers)
+    assert outputs == [*["500000 333333\n"] * 3, "unpacked\n500000 333333\n"]
+    assert [entry.suffix for entry in entries(default_cache)] == [".jaxdata"]
