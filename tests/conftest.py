@@ -61,5 +61,5 @@ def opened(request):
 @pytest.fixture
 def samples():
     if not os.environ.get("JAXDATA_SAMPLES"):
-        pytest.skip("JAXDATA_SAMPLES doesn't name a folder of shards that other projects wrote")
+        pytest.skip("JAXDATA_SAMPLES doesn't name a folder of files that other projects wrote")
     return Path(os.environ["JAXDATA_SAMPLES"])

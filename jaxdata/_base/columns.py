@@ -23,6 +23,8 @@ def values_of(column: Column, count: int) -> list[Any]:
         fields = [values_of(each, count) for each in column.values()]
         rows = zip(*fields, strict=True) if fields else [()] * count
         return [dict(zip(column, row, strict=True)) for row in rows]
+    if isinstance(column, np.ndarray) and column.ndim == 1:
+        return list(column)
     return [
         value.copy() if type(value) is np.ndarray and value.base is not None else value
         for value in column

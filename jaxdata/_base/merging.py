@@ -1,5 +1,6 @@
 """Puts rows that were read from several places back in the order that was asked for."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ def merged(parts: Sequence[tuple[Ints, Fetch]], schema: Schema | None) -> Fetch:
     def fetch(i: int, j: int, allocate: Allocate) -> Any:
         pieces = []
         for these, fetch_part in parts:
-            low, high = these.searchsorted((i, j)).tolist()
+            low, high = bisect_left(these, i), bisect_left(these, j)
             if low < high:
                 chunk = fetch_part(low, high, allocate if high - low == j - i else np.empty)
                 pieces.append((these[low:high] - i, chunk))

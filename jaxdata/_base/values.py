@@ -12,7 +12,8 @@ Row = dict[Any, Any]
 
 NEVER_NUMBERS = frozenset({str, bytes, dict, type(None)})
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
-_NUMBER = int | float | complex
+_NUMBER = int, float, complex
+_QUICK = np.ndarray, np.generic, *_NUMBER
 # Part of the state format.
 _SKETCHED = 64
 
@@ -53,7 +54,7 @@ def numbers(value: Any) -> Array | None:
         return None
     if isinstance(value, list | tuple):
         return _listed(value)
-    if isinstance(value, _NUMBER) or _is_array(value):
+    if isinstance(value, _QUICK) or _is_array(value):
         array = np.asarray(value)
         return array if is_numeric(array.dtype) else None
     return None

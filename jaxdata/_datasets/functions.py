@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._base.cancelling import check_wanted
 from jaxdata._base.columns import Chunk, Column, Columns, columns_of, values_of
 from jaxdata._base.errors import DataError
 from jaxdata._base.values import Row, is_numeric
@@ -14,6 +15,7 @@ Where = Callable[[], str]
 
 
 def called(step: str, function: Function, arguments: tuple[Any, ...], where: Where) -> Any:
+    check_wanted()
     try:
         return function(*arguments)
     except StopIteration as error:

@@ -64,9 +64,6 @@ class Assembler:
                 build = self._prepared.pop(step, None) or self._prepare(range(step, step + 1))[step]
         return build(), None
 
-    def cancel(self) -> None:
-        """No step takes long."""
-
     def prepare_ahead(self) -> None:
         """Prepares more steps before they are needed, unless another thread is at it."""
         if len(self._prepared) < self._last_count and self._lock.acquire(blocking=False):

@@ -25,9 +25,6 @@ class Work(Protocol):
     def prepare_ahead(self) -> None:
         """Called by a thread that has nothing else to do."""
 
-    def cancel(self) -> None:
-        """No more batches are wanted."""
-
 
 @dataclass(frozen=True)
 class Batches(ABC):

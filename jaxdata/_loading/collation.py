@@ -128,6 +128,12 @@ def _objects(column: Column, path: Path, count: int) -> list[Any]:
 
 def _stacked(values: list[Any], field: Field, path: Path) -> Array:
     shape, dtype = field.shape or (), field.dtype
+    kinds = set(map(type, values))
+    whole = numbers(values) if len(kinds) == 1 or kinds == {int, float} else None
+    if whole is not None and whole.shape[1:] == shape:
+        to_float = dtype.kind == "f" and whole.dtype.kind in "if"
+        if whole.dtype == dtype or (to_float and first_misfit(whole, dtype) is None):
+            return whole.astype(dtype, copy=False)
     out = np.empty((len(values), *shape), dtype)
     for k, value in enumerate(values):
         array = numbers(value)

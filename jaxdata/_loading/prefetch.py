@@ -5,8 +5,10 @@ import os
 import threading
 import time
 import weakref
+from contextlib import suppress
 from queue import SimpleQueue
 
+from jaxdata._base.cancelling import Cancelled, unwanted
 from jaxdata._loading.batches import Served, Work
 
 # A thread may be stuck in a user's code, and the garbage collector may have interrupted code that
@@ -77,7 +79,6 @@ class Prefetcher:
         """Ends the threads, and waits a while for them to finish their steps."""
         self._stopped = True
         self._deadline = self._deadline or time.monotonic() + _PATIENCE
-        self._work.cancel()
         self._queue.put(None)
         # The garbage collector can bring us here in one of the threads themselves.
         if threading.current_thread() not in self._threads:
@@ -92,16 +93,18 @@ class Prefetcher:
             self._next += 1
 
     def _serve(self) -> None:
+        unwanted.set(lambda: self._stopped)
         while job := self._queue.get():
             try:
-                if not self._stopped:
-                    job.served = self._work(job.step)
+                with suppress(Cancelled):
+                    job.served = None if self._stopped else self._work(job.step)
             except BaseException as error:
                 job.error = error
             job.unfinished.release()
             del job  # An idle thread must not keep a batch alive.
             if not self._stopped:
-                self._work.prepare_ahead()
+                with suppress(Cancelled):
+                    self._work.prepare_ahead()
         self._queue.put(None)  # For the next thread.
 
 

@@ -3,12 +3,12 @@
 Every process reads every row, so all cut the same batches and end together. Each keeps its own.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any, ClassVar
 
+from jaxdata._base.cancelling import Cancelled, check_wanted
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Item, Schema
 from jaxdata._base.values import Row
@@ -41,7 +41,6 @@ class _Cutter:
         self._data, self._strategy, self._order = data, strategy, order
         self._epochs_begun = 0
         self.place = Place(0, 0, [], 0, None if strategy is None else "")
-        self.cancelled = threading.Event()
 
     def cuts(self) -> Iterator[_Cut]:
         for rows, wheres, short in (
@@ -74,8 +73,7 @@ class _Cutter:
         order = self._order
         for lap in count() if order.epochs is None else range(order.epochs):
             for item in self._epoch(lap):
-                if self.cancelled.is_set():
-                    raise RuntimeError("The iterator was closed while it was reading.")
+                check_wanted()
                 self._epochs_begun = lap + 1
                 yield item
             if self._epochs_begun <= lap and order.epochs is None:
@@ -181,10 +179,13 @@ class _Replay:
 
     def __init__(self, batches: SequentialBatches, start: int, in_flight: int) -> None:
         self._batches, self._start, self._in_flight = batches, start, in_flight
-        self._cutter = _Cutter(batches.data, batches.strategy, batches.order)
-        self.cuts = self._cutter.cuts()
+        self._rewind()
         self._collators: dict[Any, Collator] = {}
         self._failure: BaseException | None = None
+
+    def _rewind(self) -> None:
+        self._cutter = _Cutter(self._batches.data, self._batches.strategy, self._batches.order)
+        self.cuts = self._cutter.cuts()
 
     def __call__(self, step: int) -> Served:
         # A generator that has raised would pass for one that has ended.
@@ -194,6 +195,9 @@ class _Replay:
             place = self.advance(max(step, self._start))
             found = None if step < self._start else next(self.cuts, None)
             return (None, place) if found is None else (self._build(step, found), found.after)
+        except Cancelled:
+            self._rewind()
+            raise
         except BaseException as error:
             self._failure = error
             raise
@@ -205,9 +209,6 @@ class _Replay:
 
     def prepare_ahead(self) -> None:
         """There is nothing to do but read on."""
-
-    def cancel(self) -> None:
-        self._cutter.cancelled.set()
 
     def _build(self, step: int, found: _Cut) -> Any:
         size, layout = self._batches.form(step, found)

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from jaxdata._base.arguments import integer
+from jaxdata._base.cancelling import check_wanted
 from jaxdata._base.errors import DataError, MissingFileError
 from jaxdata._storage.files import File
 from jaxdata._storage.listing import absolute, local_path
@@ -70,7 +71,13 @@ class Unpacked(File):
         with super().open() as stream:
             yield stream
 
+    @property
+    def origin(self) -> File:
+        return self._source
+
     def map(self) -> pa.Buffer:
+        if self._map is not None and self._whole_size() is None and os.path.exists(self.path):
+            self._map = None
         # Another process may evict the entry before it is mapped, but not after.
         for _ in range(3):
             if self._map is None:
@@ -81,12 +88,6 @@ class Unpacked(File):
 
     def check_unchanged(self) -> None:
         self._source.check_unchanged()
-        if self._map is not None and self._whole_size() is None and os.path.exists(self.path):
-            self._map = None
-            raise DataError(
-                f"{self.path}, the unpacked form of {self._source.path}, was changed while in use."
-                " Load the data again, which unpacks it anew, and resume from the last state."
-            )
 
     def _whole_size(self) -> int | None:
         with suppress(OSError):
@@ -146,13 +147,14 @@ class _Sink:
         self._stream, self._room, self._source, self.size = stream, room, source, 0
 
     def write(self, data: Any) -> None:
+        check_wanted()
         self.size += len(data)
         if self.size > self._room.limit:
             raise DataError(
                 f"{self._source} unpacks to more than the {self._room.limit:,} bytes that the cache"
                 f" {self._room.folder} may hold. {_MEND}"
             )
-        self._room.make(self.size)
+        self._room.take(len(data))
         self._stream.write(data)
 
 
@@ -171,7 +173,7 @@ class _Room:
         # With thousands of small entries, listing them for each new one would take all the time.
         if began < self._next_look:
             return
-        entries = []
+        entries, unfinished = [], 0
         for other in os.listdir(self.folder):
             with suppress(FileNotFoundError):
                 if _ENTRY.fullmatch(other) and other[:24] != name[:24]:
@@ -179,13 +181,17 @@ class _Room:
                     entries.append((status.st_atime, status.st_size, other))
                 elif _ENTRY.fullmatch(other) or other.startswith(f".{prefix}"):
                     os.unlink(os.path.join(self.folder, other))
-        self._entries, self._held = sorted(entries), sum(size for _, size, _ in entries)
+                elif other.startswith(".jaxdata-") and other.endswith(".tmp"):
+                    unfinished += os.stat(os.path.join(self.folder, other)).st_size
+        self._entries = sorted(entries)
+        self._held = unfinished + sum(size for _, size, _ in entries)
         self.limit = self._max_bytes or (shutil.disk_usage(self.folder).free + self._held) // 2
         self._next_look = time.time() + 10 * (time.time() - began) * (len(entries) > 256)
 
-    def make(self, size: int) -> None:
+    def take(self, size: int) -> None:
+        self._held += size
         with suppress(IndexError):
-            while self._held + size > self.limit:
+            while self._held > self.limit:
                 _, freed, name = self._entries.pop(0)
                 self._held -= freed
                 with suppress(OSError):
@@ -193,4 +199,3 @@ class _Room:
 
     def add(self, name: str, size: int) -> None:
         self._entries.append((time.time(), size, name))
-        self._held += size

@@ -37,6 +37,11 @@ class File:
         # Unlike the modification time, these can't be carried over to other contents.
         self.version = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
+    @property
+    def origin(self) -> "File":
+        """The user's file that these bytes come from."""
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_map": None}
 

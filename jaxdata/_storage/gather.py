@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from jaxdata._base.arrays import Array, Ints
-from jaxdata._base.copying import at_every_byte, gather_runs
+from jaxdata._base.copying import at_every_byte, even_rows, gather_runs
 from jaxdata._storage import readahead
 from jaxdata._storage.files import File
 
@@ -19,15 +19,16 @@ MOST_FILES_AT_ONCE = 4096
 
 
 class Maps:
-    """Keeps some files mapped, as one stretch of memory. Read inside a `with` block.
+    """Keeps some files mapped, as one stretch of memory. Read in a `with` block, or `check`.
 
     A file that was cut would give SIGBUS or zeros, so each is checked on the way in and out.
     """
 
     def __init__(self, files: Sequence[File], which: Ints) -> None:
-        self._numbers = sorted(set(which.tolist()))
+        self._all, self._numbers = files, sorted(set(which.tolist()))
         self._files = [files[number] for number in self._numbers]
         self._maps = [file.map() for file in self._files]
+        self._origins = {file.origin for file in self._files}
         self._addresses = [each.address for each in self._maps]
         self.address = min(self._addresses)
         size = max(each.address + each.size for each in self._maps) - self.address
@@ -39,12 +40,19 @@ class Maps:
         }
 
     def __enter__(self) -> Self:
-        for file in self._files:
-            file.check_unchanged()
+        self.check()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.__enter__()
+        self.check()
+
+    def check(self, which: Ints | None = None) -> None:
+        """Checks the files, or just these of them."""
+        origins = self._origins
+        if which is not None and len(origins) > 1:
+            origins = {self._all[number].origin for number in set(which.tolist())}
+        for file in origins:
+            file.check_unchanged()
 
     def arrays(self, which: Ints, offsets: Ints, dtype: str) -> Callable[[Ints], Array]:
         """Indexes arrays, aligned or not, that begin at these byte offsets of these files.
@@ -85,25 +93,35 @@ class Ranges:
         limits = np.array([files[number].size for number in numbers.tolist()], np.int64)[places]
         if ((offsets < 0) | (sizes <= 0) | (sizes > limits - offsets)).any():
             raise IndexError("A range lies outside its file.")
-        self._many_files = len(numbers) > MOST_FILES_AT_ONCE
         self._cached: bool | None = None
+        self._mapped = self._map(which, offsets) if 0 < len(numbers) <= MOST_FILES_AT_ONCE else None
+        self._rows = even_rows(self._mapped[1], sizes) if self._mapped else None
+
+    def _map(self, which: Ints, offsets: Ints) -> tuple[Maps, Array, Ints]:
+        maps = Maps(self._files, which)
+        return maps, np.asarray(maps), maps.places(which, offsets)
 
     def read(self, i: int, j: int) -> Array:
         """The bytes of ranges i up to j, end to end."""
         if i == j:
             return np.empty(0, np.uint8)
-        if self._many_files and j - i > MOST_FILES_AT_ONCE:
-            return np.concatenate([self.read(i, (i + j) // 2), self.read((i + j) // 2, j)])
         which, sizes = self._which[i:j], self._sizes[i:j]
-        with Maps(self._files, which) as maps:
-            starts = maps.places(which, self._offsets[i:j])
-            if self._cached is None:
-                # The middle of a range, since its ends share pages with rows read before.
-                self._cached = readahead.seem_cached(maps.address + starts + sizes // 2)
-            if not self._cached:
-                readahead.fetch(maps.address + starts, sizes)
-            waits = readahead.disk_waits()
-            data = gather_runs(np.asarray(maps), starts, sizes)
-            if readahead.disk_waits() != waits:
-                self._cached = False
+        if self._mapped:
+            maps, memory, starts = *self._mapped[:2], self._mapped[2][i:j]
+        elif j - i > MOST_FILES_AT_ONCE:
+            return np.concatenate([self.read(i, (i + j) // 2), self.read((i + j) // 2, j)])
+        else:
+            maps, memory, starts = self._map(which, self._offsets[i:j])
+        maps.check(which)
+        if self._cached is None:
+            # The middle of a range, since its ends share pages with rows read before.
+            self._cached = readahead.seem_cached(maps.address + starts + sizes // 2)
+        if not self._cached:
+            readahead.fetch(maps.address + starts, sizes)
+        waits = readahead.disk_waits()
+        rows = self._rows
+        data = gather_runs(memory, starts, sizes) if rows is None else rows[starts].reshape(-1)
+        if readahead.disk_waits() != waits:
+            self._cached = False
+        maps.check(which)
         return data

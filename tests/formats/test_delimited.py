@@ -71,6 +71,7 @@ def test_the_last_row_of_the_last_file_counts_for_the_type(tmp_path, opened):
         ("a\tb\r\n1\tx y\r\n2\tz\r\n", "utf-16"),
         ("a;b\r1;x y\r2;z\r", "utf-8"),
         ('\na, b\n1, "x y"\n  \n2, z\n', "utf-8"),
+        ("sep=|\r\na|b\r\n1|x y\r\n2|z\r\n|\r\n|\r\n", "utf-8-sig"),
         ("a,b,\n1,x y,\n2,z,\n", "utf-8"),
     ],
 )

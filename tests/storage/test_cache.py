@@ -52,8 +52,6 @@ def test_a_damaged_or_deleted_entry_is_made_again(tmp_path, default_cache):
     (entry,) = entries(default_cache)
     with open(entry, "r+b") as file:
         file.write(b'{"id": 9}')
-    with pytest.raises(jd.DataError, match="was changed while in use"):
-        data[0]
     assert column(data) == column(jd.load(path)) == [0, 1, 2]
     entry.unlink()
     assert column(data) == column(pickle.loads(pickle.dumps(data))) == [0, 1, 2]

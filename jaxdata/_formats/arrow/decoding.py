@@ -66,9 +66,10 @@ def leaf_dtype(field: pa.Field) -> np.dtype[Any] | None:
     return number_dtype(field.type)
 
 
-def chunk_of(columns: Columns, schema: pa.Schema, count: int) -> Chunk:
+def chunk_of(columns: Columns, count: int) -> Chunk:
     """Columns from `column_of`, as the rows that were stored."""
-    if not any(encoding(schema.field(name)) == JSON for name in columns):
+    lists = (each for each in columns.values() if isinstance(each, list))
+    if not any(value is _ABSENT for each in lists for value in each):
         return columns
     rows = values_of(columns, count)
     return [{name: value for name, value in row.items() if value is not _ABSENT} for row in rows]

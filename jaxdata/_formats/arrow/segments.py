@@ -43,7 +43,7 @@ Segments = Callable[[File], list[Segment]]
 
 
 @contextmanager
-def reading(file: File, what: str, path: str | None = None) -> Iterator[None]:
+def reading(file: File, what: str) -> Iterator[None]:
     """Turns Arrow's complaints about a file into errors that name it."""
     try:
         yield
@@ -53,7 +53,7 @@ def reading(file: File, what: str, path: str | None = None) -> Iterator[None]:
         file.check_unchanged()
         reason = " ".join(re.findall(r"[!-~]+", str(error))).rstrip(".")
         raise DataError(
-            f"{path or file.path}: {what} can't be read ({reason:.300})."
+            f"{file.path}: {what} can't be read ({reason:.300})."
             " The file is damaged, was cut short, or is in another format: fetch it again."
         ) from None
     file.check_unchanged()

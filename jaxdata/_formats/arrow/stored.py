@@ -48,9 +48,9 @@ class StoredColumn:
     the number of items. It is None unless the column is `Flat` and has no nulls.
     """
 
-    def __init__(self, file: File, path: str, field: pa.Field) -> None:
-        self.file, self._path, self._name = file, path, field.name
-        self._arrays: list[pa.Array] | None = None
+    def __init__(self, file: File, field: pa.Field) -> None:
+        self.file, self._name = file, field.name
+        self._held: tuple[pa.Buffer, list[pa.Array]] | None = None
         self._checked: set[int] = set()
         buffer = file.map()
         arrays = self._open(buffer)
@@ -62,22 +62,28 @@ class StoredColumn:
 
     def batch(self, number: int) -> pa.Array:
         """Checked in full when first used, because Arrow trusts the offsets that it is given."""
-        arrays = self._arrays = self._arrays or self._open(self.file.map())
+        arrays = (self._held or self.refresh())[1]
         if number not in self._checked:
             parts = [(part.address, part.size) for part in arrays[number].buffers() if part]
             if parts:
                 readahead.fetch(*np.array(parts, np.int64).T)
-            with reading(self.file, f"the column {self._name!r}", self._path):
+            with reading(self.file.origin, f"the column {self._name!r}"):
                 arrays[number].validate(full=True)
             self._checked.add(number)
         return arrays[number]
 
+    def refresh(self) -> tuple[pa.Buffer, list[pa.Array]]:
+        """Holds the file's map, which is a new one if a cache had to make the file again."""
+        buffer, held = self.file.map(), self._held
+        if held is None or held[0] is not buffer:
+            held = self._held = buffer, self._open(buffer)
+        return held
+
     def release(self) -> None:
-        """Lets go of the map."""
-        self._arrays = None
+        self._held = None
 
     def _open(self, buffer: pa.Buffer) -> list[pa.Array]:
-        with reading(self.file, f"the column {self._name!r}", self._path):
+        with reading(self.file.origin, f"the column {self._name!r}"):
             arrays = [batch.column(self._name) for batch in open_ipc(buffer)[1] if batch.num_rows]
             for array in arrays:
                 array.validate()

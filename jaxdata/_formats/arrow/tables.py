@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from jaxdata._base.arguments import nearest
 from jaxdata._base.arrays import Array, Ints, edges_of, groups, locate
+from jaxdata._base.cancelling import side_by_side
 from jaxdata._base.columns import Column, values_of
 from jaxdata._base.errors import DataError
 from jaxdata._base.merging import merged
@@ -26,7 +27,7 @@ from jaxdata._storage.files import File
 from jaxdata._storage.gather import MOST_FILES_AT_ONCE, Maps, Ranges
 
 _FetchColumn = Callable[[int, int, Allocate], Column]
-_MOST_HELD = 8192
+_MOST_HELD, _MOST_THREADS = 8192, 8
 _BYTES_AT_ONCE, _ROWS_AT_ONCE = 2**22, 1024
 
 
@@ -73,15 +74,18 @@ class Tables(Records):
 
     def _prepare(self, schema: pa.Schema, names: Sequence[str], which: Ints, rows: Ints) -> Fetch:
         by_segment = list(groups(which))
+        wanted = [(number, name) for number, _ in by_segment for name in names]
+        missing = [partial(self._open, *key) for key in wanted if key not in self._columns]
+        side_by_side(missing, min(_MOST_THREADS, pa.cpu_count()))
         fetches = {name: self._column(schema.field(name), by_segment, rows) for name in names}
         return lambda i, j, allocate: chunk_of(
-            {name: fetch(i, j, allocate) for name, fetch in fetches.items()}, schema, j - i
+            {name: fetch(i, j, allocate) for name, fetch in fetches.items()}, j - i
         )
 
     def _column(
         self, field: pa.Field, by_segment: list[tuple[int, Ints]], rows: Ints
     ) -> _FetchColumn:
-        stored = [self._stored(number, field) for number, _ in by_segment]
+        stored = [self._columns[number, field.name] for number, _ in by_segment]
         flat = Flat.of(field) if all(each.places is not None for each in stored) else None
         which, batches, within = np.empty((3, len(rows)), np.int64)
         places = np.empty((len(rows), 3), np.int64)
@@ -91,19 +95,16 @@ class Tables(Records):
             if flat and column.places is not None:
                 places[these] = column.places[found[0]]
         if flat:
-            paths = [self._segments[number].file.path for number, _ in by_segment]
-            return _flat_rows(flat, [each.file for each in stored], paths, which, within, places)
+            return _flat_rows(flat, [each.file for each in stored], which, within, places)
         for each in stored:
+            each.refresh()
             self._hold(each)
         return partial(_any_rows, field, stored, which, batches, within)
 
-    def _stored(self, number: int, field: pa.Field) -> StoredColumn:
-        if (column := self._columns.get((number, field.name))) is None:
-            segment = self._segments[number]
-            file = segment.stored(field.name, self._cache)
-            column = StoredColumn(file, segment.file.path, field)
-            self._columns[number, field.name] = column
-        return column
+    def _open(self, number: int, name: str) -> None:
+        segment = self._segments[number]
+        file = segment.stored(name, self._cache)
+        self._columns[number, name] = StoredColumn(file, segment.schema.field(name))
 
     def _hold(self, column: StoredColumn) -> None:
         if len(self._columns) > _MOST_HELD:
@@ -117,7 +118,7 @@ def _where(file: File, row: int) -> str:
 
 
 def _flat_rows(
-    flat: Flat, files: list[File], paths: list[str], which: Ints, within: Ints, places: Ints
+    flat: Flat, files: list[File], which: Ints, within: Ints, places: Ints
 ) -> _FetchColumn:
     """Numbers are gathered straight from the maps, however many batches they lie in."""
     offsets_at, items_at, limits = places.T
@@ -129,21 +130,23 @@ def _flat_rows(
             starts[these], stops[these] = offsets(np.stack([starts[these], stops[these]]))
     if (bad := (starts < 0) | (starts > stops) | (stops > limits)).any():
         raise DataError(
-            f"{paths[which[bad.argmax()]]} has a list that lies outside its column. The file is"
-            " damaged: fetch it again."
+            f"{files[which[bad.argmax()]].origin.path} has a list that lies outside its column."
+            " The file is damaged: fetch it again."
         )
     sizes, filled = stops - starts, np.flatnonzero(starts < stops)
     offsets_in_file = items_at + starts * flat.item_bytes
     ranges = Ranges(files, which[filled], offsets_in_file[filled], sizes[filled] * flat.item_bytes)
+    filled_before = edges_of(starts < stops)
+    even = bool(sizes[0] and (sizes == sizes[0]).all())
+    shape = (*sizes[: bool(flat.offset_type)].tolist(), *flat.item_shape)
 
     def fetch(i: int, j: int, allocate: Allocate) -> Array | list[Array]:
-        read = ranges.read(*filled.searchsorted((i, j)).tolist()).view(flat.dtype)
-        read = read.reshape(-1, *flat.item_shape)
-        column = cut_into(read, sizes[i:j]) if flat.offset_type else read
-        if isinstance(column, list):
-            return column
-        out = allocate(column.shape, column.dtype)
-        out[:] = column
+        read = ranges.read(filled_before[i], filled_before[j]).view(flat.dtype)
+        if not even:
+            return cut_into(read.reshape(-1, *flat.item_shape), sizes[i:j])
+        out = allocate((j - i, *shape), flat.dtype)
+        # Unlike numpy's own copy, this keeps the GIL, which costs more to win back than to hold.
+        out.reshape(-1).view(np.uint8).data[:] = read.view(np.uint8).data
         return out
 
     return fetch
@@ -166,9 +169,9 @@ def _any_rows(
     firsts = edges[:-1]
     runs = np.stack([which[firsts], batches[firsts], within[firsts], np.diff(edges)], 1).tolist()
     with ExitStack() as checks:
-        for k in set(which.tolist()):
-            stored[k].file.check_unchanged()
-            checks.callback(stored[k].file.check_unchanged)
+        for file in {stored[k].file.origin for k in set(which.tolist())}:
+            file.check_unchanged()
+            checks.callback(file.check_unchanged)
         slices = [stored[k].batch(batch).slice(start, size) for k, batch, start, size in runs]
         return _joined(slices, field)
 
@@ -215,4 +218,4 @@ def _rows_in_turn(segment: Segment, names: Sequence[str]) -> Iterator[Any]:
             columns = {
                 n: column_of(each[a:b], segment.schema.field(n)) for n, each in arrays.items()
             }
-            yield from values_of(chunk_of(columns, segment.schema, b - a), b - a)
+            yield from values_of(chunk_of(columns, b - a), b - a)

@@ -55,6 +55,8 @@ class _Sheet:
     delimiter: str
     quoted: bool = True
     padded: bool = False
+    # Excel's way to name the delimiter is a first line such as `sep=;`.
+    hinted: bool = False
 
     def reader(self, source: Any) -> Any:
         if csv.field_size_limit() < LARGEST_RECORD:
@@ -84,9 +86,12 @@ class _Sheet:
                     end = block.offset + b
                     yield line
 
-        width = None
+        source, width, waiting = each_line(), None, []
         try:
-            for cells in self.reader(each_line()):
+            if self.hinted:
+                next(source)
+                start = end
+            for cells in self.reader(source):
                 if len(cells) > 1 or (cells and (width == 1 or cells[0].strip())):
                     if len(cells) != (width := width or len(cells)):
                         raise self.text.error(
@@ -95,7 +100,11 @@ class _Sheet:
                             f" quotes around a cell that holds {self.delimiter!r}, and remove any"
                             " lines above the header or below the rows.",
                         )
-                    yield start, end, cells
+                    # Spreadsheets end a file with the rows that were once used, as bare delimiters.
+                    waiting.append((start, end, cells))
+                    if any(cells) or end - start > width + 1 or width == 1:
+                        yield from waiting
+                        waiting = []
                 start = end
         except csv.Error as error:
             raise self.text.error(
@@ -114,6 +123,8 @@ class _Sheet:
 def _sheet(text: Text, delimiter: str) -> _Sheet:
     """Goes by the header: spreadsheets in many countries save a .csv with semicolons."""
     first = next(text.chunks(), b"")[text.start :].lstrip(b" \r\n").partition(text.newline)[0]
+    if hint := re.fullmatch(rb"sep=([\t;,|])\r?", first):
+        return _Sheet(text, hint[1].decode(), hinted=True)
     bare = re.sub('"[^"]*"', "", first.decode(errors="replace"))
     found = next((each for each in delimiter + "\t;,|" if each in bare), delimiter)
     sheet = _Sheet(text, found, padded=bare.count(found + " ") == bare.count(found) > 0)

@@ -12,7 +12,10 @@ from jaxdata._formats.text.lines import SPACE, filled_lines
 from jaxdata._formats.text.records import BadRecord, Block, Parse, decoded
 from jaxdata._storage.text import Text
 
-EXPECTED = ' A JSONL file has one JSON object on each line, such as {"text": "..."}.'
+EXPECTED = (
+    ' A JSONL file has one JSON object on each line, such as {"text": "..."}. For an array of'
+    " objects, or indented ones, pass format='json'."
+)
 DEEPEST = 256
 TOO_DEEP = f"this record is nested more than {DEEPEST} levels deep, which is the limit."
 
