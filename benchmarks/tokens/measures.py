@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 import jaxdata as jd
-from benchmarks import sides
-from benchmarks.corpus import BATCH_SIZE, FIVE_FIELDS, SEQ_LEN, TWO_FIELDS, Corpus
+from benchmarks.tokens import sides
+from benchmarks.tokens.corpus import BATCH_SIZE, FIVE_FIELDS, SEQ_LEN, TWO_FIELDS, Corpus
 
 BATCH_TOKENS = BATCH_SIZE * SEQ_LEN
 GRAIN = {

@@ -1,48 +1,12 @@
-"""Runs every measure and prints each figure beside its target. Needs Linux."""
+"""The measures of token shards, and their targets."""
 
-import argparse
-import os
-import platform
-import sys
-from importlib.metadata import version
-from pathlib import Path
-from statistics import median
-
-from benchmarks.corpus import FIVE_FIELDS, TWO_FIELDS, Corpus
+from benchmarks.report import show
+from benchmarks.tokens import measures
+from benchmarks.tokens.corpus import FIVE_FIELDS, TWO_FIELDS, Corpus
 
 
-def show(title: str, figures: dict) -> dict:
-    print(f"\n{title}: median (least to most)")
-    for name, values in figures.items():
-        print(f"  {name:36} {median(values):7.1f}  ({min(values):.1f} to {max(values):.1f})")
-    sys.stdout.flush()
-    return {name: median(values) for name, values in figures.items()}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(__file__).parent / "data")
-    parser.add_argument("--tokens", type=int, default=500_000_000)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.0, help="for each side in each round")
-    options = parser.parse_args()
-
-    # Imported here, because Grain's worker processes import this module too.
-    import jax
-    from absl import flags
-
-    from benchmarks import measures
-
-    flags.FLAGS.mark_as_parsed()  # Grain's workers read its flags.
-    jax.config.update("jax_num_cpu_devices", 8)
-    sharding = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
+def run(options, sharding) -> list:
     corpus = Corpus.build(options.folder, options.tokens)
-    print(
-        f"{options.tokens:,} tokens, {jax.device_count()} {jax.default_backend()} devices,"
-        f" {os.cpu_count()} cores, Python {platform.python_version()},",
-        ", ".join(f"{name} {version(name)}" for name in ("jax", "numpy", "grain")),
-    )
-
     gains = measures.private_memory(corpus, sharding, steps=10_000)
     halves = {"steps to 5,000": gains[:50], "steps to 10,000": gains[50:]}
     early, late = show("Private MB beyond the prefetched batches", halves).values()
@@ -71,7 +35,7 @@ def main() -> int:
     def over(rates: dict, peer: str) -> float:
         return rates["jaxdata"] / max(rates[name] for name in rates if name.startswith(peer))
 
-    results = [
+    return [
         ("two fields, over the memmap loop", over(two, "memmap"), ">=", 3),
         ("two fields, over Grain's best", over(two, "Grain"), ">=", 8),
         ("five fields, over Grain's best", over(five, "Grain"), ">=", 7),
@@ -81,14 +45,3 @@ def main() -> int:
         ("private MB, at most", max(gains), "<=", 100),
         ("private MB, second half less first", late - early, "<=", 10),
     ]
-    print()
-    missed = 0
-    for name, value, sign, target in results:
-        met = value >= target if sign == ">=" else value <= target
-        missed += not met
-        print(f"{name:46} {value:6.1f}  target {sign} {target:<4} {'met' if met else 'MISSED'}")
-    return 1 if missed else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

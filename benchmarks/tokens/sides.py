@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 
 import jaxdata as jd
-from benchmarks.corpus import BATCH_SIZE, SEQ_LEN, TWO_FIELDS, Corpus
+from benchmarks.tokens.corpus import BATCH_SIZE, SEQ_LEN, TWO_FIELDS, Corpus
 
 PREFETCH = inspect.signature(jd.Loader).parameters["prefetch"].default
 GRAIN_SETTINGS = {

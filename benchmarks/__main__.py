@@ -1,0 +1,46 @@
+"""Runs every measure and prints each figure beside its target. Needs Linux."""
+
+import argparse
+import importlib
+import os
+import platform
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.report import count_misses
+
+SUITES = ["tokens", "records"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", choices=SUITES)
+    parser.add_argument("--folder", type=Path, default=Path(__file__).parent / "data")
+    parser.add_argument("--tokens", type=int, default=500_000_000)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each side in each round")
+    options = parser.parse_args()
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+    # Imported here, because Grain's worker processes import this module too.
+    import jax
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()  # Grain's workers read its flags.
+    jax.config.update("jax_num_cpu_devices", 8)
+    sharding = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
+    packages = "jax", "numpy", "pyarrow", "grain", "datasets"
+    print(
+        f"{jax.device_count()} of {jax.devices()[0].device_kind}, {os.cpu_count()} cores,",
+        f"Python {platform.python_version()},",
+        ", ".join(f"{name} {version(name)}" for name in packages),
+    )
+    results = []
+    for name in [options.only] if options.only else SUITES:
+        results += importlib.import_module(f"benchmarks.{name}.run").run(options, sharding)
+    return 1 if count_misses(results) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""JSONL, Parquet and arrays in memory."""

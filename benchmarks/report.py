@@ -1,0 +1,23 @@
+"""Prints figures, and results beside their targets."""
+
+import sys
+from statistics import median
+
+
+def show(title: str, figures: dict) -> dict:
+    print(f"\n{title}: median (least to most)")
+    for name, values in figures.items():
+        print(f"  {name:36} {median(values):7.2f}  ({min(values):.2f} to {max(values):.2f})")
+    sys.stdout.flush()
+    return {name: median(values) for name, values in figures.items()}
+
+
+def count_misses(results: list) -> int:
+    """Each result is a name, a value, ">=" or "<=", and a target."""
+    print()
+    missed = 0
+    for name, value, sign, target in results:
+        met = value >= target if sign == ">=" else value <= target
+        missed += not met
+        print(f"{name:56} {value:6.1f}  target {sign} {target:<4} {'met' if met else 'MISSED'}")
+    return missed
