@@ -17,7 +17,7 @@ test: $(VENV)/.group-test $(VENV)/.group-megatron
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 bench: $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks

@@ -67,3 +67,12 @@ def first_misfit(values: Array, dtype: DTypeLike) -> int | None:
             wide = values.astype(np.float64)
             bad = (wide != wide.round()) | (wide < limits.min) | (wide >= float(limits.max + 1))
     return int(bad.argmax()) if bad.any() else None
+
+
+def keeps_integers(values: Array, dtype: np.dtype[Any]) -> bool:
+    """False for integers that `dtype` can't hold, or that even float64 would round, such as ids."""
+    if values.dtype.kind not in "iu" or not values.size:
+        return True
+    if dtype.kind in "iu":
+        return first_misfit(values, dtype) is None
+    return max(int(values.max()), -int(values.min())) <= 2**53

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._base.arrays import Array, first_misfit
+from jaxdata._base.arrays import Array, keeps_integers
 from jaxdata._base.values import Float32List, Row, dtype_for, numbers
 
 Column = Array | list[Any] | dict[str, "Column"]
@@ -57,16 +57,8 @@ def stacked(values: list[Any]) -> Column:
         return values
     marked = all(type(value) is Float32List for value in values)
     dtype = np.dtype(np.float32) if marked else dtype_for(arrays)
-    if len(kinds) > 1 and not marked and not all(_exact(array, dtype) for array in arrays):
+    if len(kinds) > 1 and not marked and not all(keeps_integers(array, dtype) for array in arrays):
         return values
     if len({array.shape for array in arrays}) > 1:
         return [array.astype(dtype) for array in arrays]
     return np.stack(arrays, dtype=dtype, casting="unsafe")
-
-
-def _exact(array: Array, dtype: np.dtype[Any]) -> bool:
-    if array.dtype.kind not in "iu" or not array.size:
-        return True
-    if dtype.kind in "iu":
-        return first_misfit(array, dtype) is None
-    return max(int(array.max()), -int(array.min())) <= 2**53

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._base.arrays import Ints, first_misfit
+from jaxdata._base.arrays import Array, Ints, first_misfit
 from jaxdata._base.columns import Column, values_of
 from jaxdata._base.reader import Allocate, Fetch, Field, Kind, Schema
 
@@ -46,9 +46,7 @@ def _merge(pieces: list[tuple[Ints, Any]], count: int, kind: Kind, allocate: All
         dtype = kind.dtype if isinstance(kind, Field) else columns[0].dtype
         if len(pieces) == 1 and columns[0].dtype == dtype:
             return columns[0]
-        if all(
-            each.dtype == dtype or (kind and first_misfit(each, dtype) is None) for each in columns
-        ):
+        if all(_keeps_its_values(each, dtype) for each in columns):
             out = allocate((count, *columns[0].shape[1:]), dtype)
             for places, column in pieces:
                 out[places] = column
@@ -60,3 +58,9 @@ def _merge(pieces: list[tuple[Ints, Any]], count: int, kind: Kind, allocate: All
         for place, value in zip(places.tolist(), values_of(column, len(places)), strict=True):
             values[place] = value
     return values
+
+
+def _keeps_its_values(array: Array, dtype: np.dtype[Any]) -> bool:
+    if array.dtype.kind in "iu" and dtype.kind in "iu":
+        return first_misfit(array, dtype) is None
+    return array.dtype.kind == dtype.kind and np.can_cast(array.dtype, dtype)

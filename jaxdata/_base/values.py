@@ -106,7 +106,7 @@ def copied(value: Any) -> Any:
         return value
     try:
         return copy.deepcopy(value)
-    except TypeError:  # A handle to something, such as a file.
+    except (TypeError, RuntimeError):  # A handle, or a tensor in a graph.
         return value
 
 

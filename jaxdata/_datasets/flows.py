@@ -1,6 +1,7 @@
 """The steps of streams. Each takes its settings, then the epoch and the fields wanted."""
 
 import json
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count, islice
@@ -16,6 +17,10 @@ from jaxdata._order.permutation import buffer_order
 
 _MAP_ROWS, _MAP_BYTES = 256, 2**22
 _END: Any = object()
+_MEND = (
+    "It must return a new iterator of the same rows each time: make the generator inside it, and"
+    " seed anything random."
+)
 
 
 class Generated:
@@ -24,9 +29,14 @@ class Generated:
     def __init__(self, function: Callable[[], Iterable[Any]]) -> None:
         self._function = function
         self._first: str | None = None
+        self._last: Callable[[], Any] = bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last": bool}
 
     def __call__(self, epoch: int, fields: Names) -> Iterator[Item]:
         rows = called("stream", lambda: iter(self._function()), (), lambda: "its start")
+        self._check_new(rows)
         for number in count():
             where = partial("row {:,} of the stream's function".format, number)
             row: Any = called("stream", next, (rows, _END), where)
@@ -46,13 +56,20 @@ class Generated:
             next(self(0, None), None)
         return [json.loads(str(self._first))]
 
+    def _check_new(self, rows: Iterator[Any]) -> None:
+        if self._last() is rows:
+            raise DataError(f"The stream's function returned the same iterator twice. {_MEND}")
+        try:
+            self._last = weakref.ref(rows)
+        except TypeError:
+            self._last = lambda: rows
+
     def _check_first(self, found: str) -> None:
         self._first = self._first or found
         if found != self._first:
             raise DataError(
                 f"The stream's function began with {self._first:.80} before, and now with"
-                f" {found:.80}. It must return a new iterator of the same rows each time: make"
-                " the generator inside it, and seed anything random."
+                f" {found:.80}. {_MEND}"
             )
 
 
@@ -117,6 +134,11 @@ def selected(flow: Flow, names: tuple[str, ...], epoch: int, fields: Names) -> I
         if name not in names:
             raise DataError(f"An earlier select left no field {name!r}.{nearest(name, names)}")
     return flow(epoch, fields or names)
+
+
+def dropped(flow: Flow, names: tuple[str, ...], epoch: int, fields: Names) -> Iterator[Item]:
+    for row, where in flow(epoch, fields):
+        yield {name: value for name, value in row.items() if name not in names}, where
 
 
 def taken(flow: Flow, number: int, epoch: int, fields: Names) -> Iterator[Item]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata._base.cancelling import check_wanted
 from jaxdata._base.columns import Chunk, Column, Columns, columns_of, values_of
 from jaxdata._base.errors import DataError
-from jaxdata._base.values import Row, is_numeric
+from jaxdata._base.values import Row, copied, is_numeric
 
 Function = Callable[..., Any]
 Where = Callable[[], str]
@@ -33,16 +33,7 @@ def mapped_row(step: str, function: Function, arguments: tuple[Any, ...], where:
             f"The function of {step} returned {result!r:.60} for {where()}. Return a dict, which"
             " replaces the row."
         )
-    return {name: _own(value) for name, value in result.items()}
-
-
-def _own(value: Any) -> Any:
-    """A function may fill the same array again for its next row."""
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if isinstance(value, Mapping):
-        return {name: _own(each) for name, each in value.items()}
-    return value
+    return copied(result)  # A function may keep what it returns, and change it later.
 
 
 def is_kept(function: Function, row: Row, where: Where) -> bool:
@@ -75,7 +66,8 @@ def mapped_columns(
 def _column(values: Any, name: str, count: int, where: Callable[[int], str]) -> Column:
     if isinstance(values, Mapping):
         return {key: _column(each, f"{name}.{key}", count, where) for key, each in values.items()}
-    column = list(values) if isinstance(values, list | tuple | range) else np.array(values)
+    listed = isinstance(values, list | tuple | range)
+    column: Any = copied(list(values)) if listed else np.array(values)
     found = len(column) if isinstance(column, list) or column.ndim else None
     if found != count:
         raise DataError(

@@ -1,6 +1,6 @@
 """`load` and `stream`: files to a dataset, and files or a function to a stream."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -69,10 +69,11 @@ def stream(
         flow = flows.Generated(source)
         name = getattr(source, "__name__", "...")
         return Stream(flow, Recipe("generate", (), f"stream({name})", files=flow))
-    if isinstance(source, Iterator | Dataset | Stream):
+    if isinstance(source, Iterable) and not isinstance(source, str | list | tuple | Set):
         raise TypeError(
             f"A stream must be able to start again, so it takes files or a function, not"
             f" {source!r:.60}. Pass a generator function itself, or `lambda: iter(rows)`."
+            " Put paths through sorted()."
         )
     paths, format = paths_of(source), format_named(format)
     with _quoting(paths, format):

@@ -14,6 +14,7 @@ from jaxdata._base.reader import Allocate, Fetch, Field, Kind, Reader, Request, 
 from jaxdata._base.values import Row, copied, is_numeric, sketch
 from jaxdata._datasets.functions import called
 from jaxdata._formats.records import SAMPLES
+from jaxdata._order.passes import MOST_ROWS
 
 
 class _InMemory(Reader):
@@ -102,8 +103,21 @@ def _held(column: Any, name: str, lengths: dict[str, int]) -> Column:
         return _held(array.tolist(), name, lengths)
     if not is_numeric(array.dtype):
         return list(array.copy())
-    shared = isinstance(column, np.memmap) or not array.flags.writeable
-    return array if shared else array.copy()
+    return array.copy() if _can_change(column) else array
+
+
+def _can_change(column: Any) -> bool:
+    """Unless it is mapped or broadcast. pandas hands out read-only views that it writes to."""
+    if not isinstance(column, np.ndarray):
+        return True
+    broadcast = any(
+        n > 1 and not step for n, step in zip(column.shape, column.strides, strict=True)
+    )
+    if isinstance(column, np.memmap) or broadcast:
+        return False
+    return (
+        _can_change(column.base) if isinstance(column.base, np.ndarray) else column.flags.writeable
+    )
 
 
 def _kind(column: Column) -> Kind:
@@ -139,6 +153,8 @@ class Foreign(Reader):
                 " iterable, use jd.stream(lambda: iter(source))."
             )
         self._source, self._count, self._fields = source, len(source), fields
+        if self._count > MOST_ROWS:
+            raise ValueError("The source is endless. Leave out its repeat(), and use epochs=None.")
         self._locks: dict[int, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -178,6 +194,10 @@ class Foreign(Reader):
             return {self._fields: item}
         if self._fields is None and isinstance(item, Mapping):
             return item
+        if item is None:
+            raise DataError(
+                f"{self.where(number)} is None. Filter with jaxdata, not in the source."
+            )
         names = self._fields or getattr(item, "_fields", ())
         if isinstance(item, tuple | list) and len(item) == len(names):
             return dict(zip(names, item, strict=True))

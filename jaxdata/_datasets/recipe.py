@@ -42,6 +42,13 @@ class Recipe:
     def has(self, *names: str) -> bool:
         return any(step.name in names for step in self.steps())
 
+    def selected(self) -> tuple[Any, ...]:
+        """The fields that a `select` named, if no later step can have changed them."""
+        step = self
+        while step.name in ("slice", "indices", "shuffle", "split", "filter", "take", "buffer"):
+            step = step.inputs[0]
+        return step.arguments if step.name == "select" else ()
+
     @property
     def runs_code(self) -> bool:
         """Whether reading a row calls a user's function."""

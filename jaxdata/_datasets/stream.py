@@ -46,6 +46,11 @@ class Stream:
         flow = partial(flows.selected, self._flow, names)
         return self._then(flow, "select", tuple(sorted(names)), call_text("select", fields))
 
+    def drop(self, *fields: str) -> "Stream":
+        """All but these fields."""
+        flow = partial(flows.dropped, self._flow, names := field_names(fields))
+        return self._then(flow, "drop", tuple(sorted(names)), call_text("drop", fields))
+
     def take(self, count: int) -> "Stream":
         """The first `count` rows, which are the same ones in every epoch."""
         count = integer("take's count", count)

@@ -21,6 +21,8 @@ from jaxdata._storage.files import File
 from jaxdata._storage.text import COMPRESSED, Text
 
 BINIDX = "binidx"
+# pandas' docs use this for Parquet whose pages are compressed.
+_PANDAS_NAME = ".parquet.gzip"
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ def format_of(path: str) -> str | None:
     plain = without_compression(path)
     suffix = os.path.splitext(plain)[1].lower()
     for name, each in FORMATS.items():
-        if suffix in each.extensions and (each.is_text or plain == path):
+        if suffix in each.extensions and (
+            each.is_text or plain == path or path.lower().endswith(_PANDAS_NAME)
+        ):
             return name
     return None

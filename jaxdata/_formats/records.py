@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._base.arguments import nearest
 from jaxdata._base.arrays import edges_of, locate, spread
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Reader
+from jaxdata._base.reader import Names, Reader
 from jaxdata._storage.files import File
 
 # Part of the state format.
@@ -59,3 +60,9 @@ def check_columns(paths: Sequence[str], columns: Sequence[Sequence[str]]) -> Non
                 f"{path} has the columns {list(names)}, but {paths[0]} has {list(columns[0])}. Load"
                 " each by itself, select the fields that they share, and join them with jd.concat."
             )
+
+
+def check_selected(path: str, fields: Names, columns: Sequence[str]) -> None:
+    for name in fields or ():
+        if name not in columns:
+            raise DataError(f"{path} has no column {name!r}.{nearest(name, columns)}")

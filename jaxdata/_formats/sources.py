@@ -1,6 +1,7 @@
 """From what a user passes to `load`, to the files that it means."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
@@ -25,6 +26,8 @@ Found = tuple[str, str]
 # After a data file's extension, these mark data that can't be read, and so mustn't be passed over.
 _UNREADABLE = {".gz", ".zst", ".bz2", ".xz", ".lz4", ".br", ".zip", ".7z"}
 _UNREADABLE |= {".part", ".partial", ".incomplete", ".crdownload"}
+# What Spark and the Hugging Face Hub keep beside their data.
+_NOTES = re.compile(r"_.*|dataset_infos?\.json")
 
 
 def paths_of(source: Source) -> list[str]:
@@ -138,15 +141,17 @@ def _data_in(folder: str, format: str | None) -> list[str]:
     """In order, the files of a folder that may be records."""
     if format in (None, "arrow") and (saved := saved_files(folder)):
         return saved
-    files = sorted(files_in(folder), key=natural_key)
+    files = [file for file in files_in(folder) if not _NOTES.fullmatch(os.path.basename(file))]
+    files.sort(key=natural_key)
     if format is None:
         return files
     named = [file for file in files if format in (format_of(file), _unreadable_as(file))]
-    # Spark marks a finished folder with _SUCCESS.
-    return named or [file for file in files if not os.path.basename(file).startswith("_")]
+    return named or files
 
 
 def _unreadable_as(path: str) -> str | None:
+    if (numbered := re.fullmatch(r"(.*?)[.-][0-9]+(-of-[0-9]+)?", path)) and not format_of(path):
+        return format_of(numbered[1])
     stem, suffix = os.path.splitext(path)
     return format_of(stem) if suffix.lower() in _UNREADABLE and not format_of(path) else None
 
@@ -156,10 +161,10 @@ def _records(files: list[str], format: str | None, source: str) -> list[Found]:
     if format == BINIDX:
         return []
     for file in files:
-        if _unreadable_as(file):
+        if _unreadable_as(file) and (format is None or not file[-1].isdigit()):
             raise DataError(
                 f"{source} includes {file}, which jaxdata can't read. Unpack it, finish fetching"
-                f" it, or leave it out with a pattern. {SUPPORTED}"
+                f" it, pass format=, or leave it out with a pattern. {SUPPORTED}"
             )
     found = [(name, absolute(file)) for file in files if (name := format or format_of(file))]
     examples = dict(reversed(found))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._base.arrays import Array, first_misfit
+from jaxdata._base.arrays import Array, first_misfit, keeps_integers
 from jaxdata._base.columns import Chunk, Column, transposed, values_of
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Field, Kind, Schema
@@ -132,7 +132,8 @@ def _stacked(values: list[Any], field: Field, path: Path) -> Array:
     whole = numbers(values) if len(kinds) == 1 or kinds == {int, float} else None
     if whole is not None and whole.shape[1:] == shape:
         to_float = dtype.kind == "f" and whole.dtype.kind in "if"
-        if whole.dtype == dtype or (to_float and first_misfit(whole, dtype) is None):
+        fits = whole.dtype == dtype or (to_float and first_misfit(whole, dtype) is None)
+        if fits and not (to_float and whole.size and np.abs(whole).max() >= 2**53):
             return whole.astype(dtype, copy=False)
     out = np.empty((len(values), *shape), dtype)
     for k, value in enumerate(values):
@@ -141,6 +142,8 @@ def _stacked(values: list[Any], field: Field, path: Path) -> Array:
             raise _Unfit(k, *_not_stackable(value, array, shape, shown(path)))
         if array.dtype != dtype and array.size:
             misfit = 0 if array.dtype.kind == "b" else first_misfit(array, dtype)
+            if misfit is None and not keeps_integers(array, dtype):
+                misfit = int(np.abs(array).argmax())
             if misfit is not None:
                 raise _Unfit(
                     k,

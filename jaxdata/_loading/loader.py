@@ -90,12 +90,15 @@ class Loader:
             self._digests["strategy"] = digest([self._strategy.batch_size])
         if isinstance(data, Dataset) and not len(data):
             _check_empty(data, order)
+        selected = () if self._strategy else data._recipe.selected()
         if isinstance(data, Dataset) and self._strategy is None:
-            layout = _checked(dataset_layout(data._reader, data._recipe), len(data) > 0, order)
+            layout = dataset_layout(data._reader, data._recipe)
+            _check_layout(layout, len(data) > 0, selected, order)
             self._serve(IndexedBatches(layout, order, placement.for_layout(layout), data._reader))
         else:
             layout, filled = sequential_layout(data, self._strategy, order)
-            placement = placement.for_layout(_checked(layout, filled, order))
+            _check_layout(layout, filled, selected, order)
+            placement = placement.for_layout(layout)
             self._serve(SequentialBatches(layout, order, placement, data, self._strategy))
 
     def _serve(self, batches: Batches) -> None:
@@ -228,12 +231,14 @@ class Loader:
         return integer("step", step, most=self._batches.num_steps)
 
 
-def _checked(layout: Schema, has_rows: bool, order: Pass) -> Schema:
+def _check_layout(layout: Schema, has_rows: bool, selected: tuple[str, ...], order: Pass) -> None:
     if has_rows and not layout:
         raise DataError("The first rows have no fields. Check the names given to select or drop.")
     if order.last == "pad" and VALID in layout:
         raise ValueError(f"The rows have a field {VALID!r}, but {VALID_MEND}")
-    return layout
+    if has_rows and (absent := [name for name in selected if name not in layout]):
+        message = f"select named {absent}, which none of the first rows has. Check the spelling."
+        warnings.warn(message, stacklevel=4)
 
 
 def _check_empty(data: Dataset, order: Pass) -> None:

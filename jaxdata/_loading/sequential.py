@@ -5,6 +5,7 @@ Every process reads every row, so all cut the same batches and end together. Eac
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
 from typing import Any, ClassVar
 
@@ -46,8 +47,9 @@ class _Cutter:
         for rows, wheres, short in (
             self._by_size() if self._strategy is None else self._by_strategy()
         ):
-            if short and self._order.last == "drop":
-                return
+            full = self._strategy is not None and len(rows) == self._strategy.batch_size
+            if short and not full and self._order.last == "drop":
+                continue
             step, past, cuts = self.place.step + 1, [], self.place.cuts
             if cuts is None:
                 past = self._order.ramp.past(step, len(rows))
@@ -66,7 +68,7 @@ class _Cutter:
 
     def _by_strategy(self) -> Iterator[tuple[list[Row], Any, bool]]:
         assert self._strategy is not None
-        for rows, forced in cut(self._strategy, (row for row, _ in self.items())):
+        for rows, forced in cut(self._strategy, self.items()):
             yield rows, None, forced
 
     def items(self) -> Iterator[Item]:
@@ -85,7 +87,11 @@ class _Cutter:
             return data._flow(order.first_epoch + lap, None)
         positions = range(lap * order.size, (lap + 1) * order.size)
         some = chunks(data._reader, positions, None, order.rows_at)
-        return ((row, str) for _, rows in some for row in rows)
+        return (
+            (row, partial(data._reader.describe, number))
+            for numbers, rows in some
+            for number, row in zip(numbers.tolist(), rows, strict=True)
+        )
 
 
 def _endless_and_empty(data: Dataset | Stream) -> DataError:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
 from jaxdata._base.arguments import integer
+from jaxdata._base.reader import Item
+from jaxdata._datasets.functions import called
 from jaxdata._order.ramp import Ramp
 
 
@@ -78,11 +80,11 @@ def sizes_of(batch_size: Any, last: str) -> tuple[Ramp, BatchStrategy | None]:
     return Ramp.of(size), _fresh(batch_size)
 
 
-def cut(strategy: BatchStrategy, rows: Iterable[Any]) -> Iterator[tuple[list[Any], bool]]:
+def cut(strategy: BatchStrategy, items: Iterable[Item]) -> Iterator[tuple[list[Any], bool]]:
     """Each batch, and whether it was forced."""
     strategy = _fresh(strategy)
-    for row in rows:
-        strategy.add(row)
+    for row, where in items:
+        called("the batch strategy", strategy.add, (row,), where)
         yield from _drained(strategy, False)
     yield from _drained(strategy, True)
 

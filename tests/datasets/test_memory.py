@@ -128,3 +128,12 @@ def test_a_torch_dataset():
     source = torch.utils.data.TensorDataset(torch.ones(4, 3), torch.arange(4))
     batch = jd.Loader(jd.Dataset.from_source(source, fields=("x", "y")), 2)[1]
     assert plain(batch) == {"x": [[1, 1, 1]] * 2, "y": [2, 3]}
+
+
+def test_a_read_only_view_of_memory_that_changes_is_copied():
+    values = np.arange(3)
+    view = values[:]
+    view.flags.writeable = False
+    data = jd.Dataset.from_arrays({"id": view})
+    values[0] = 9
+    assert column(data) == [0, 1, 2]

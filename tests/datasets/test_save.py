@@ -1,6 +1,7 @@
 """Whatever `save` wrote, `load` gives back."""
 
 import datetime
+import json
 
 import jax.numpy as jnp
 import numpy as np
@@ -76,3 +77,14 @@ def test_a_failed_save_leaves_what_was_there(tmp_path, counted):
         counted(2).save(tmp_path)
     with pytest.raises(ValueError, match="another kind of file"):
         counted(2).save(tmp_path / "mine.jsonl")
+
+
+def test_nothing_is_rounded(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    (tmp_path / "a.json").write_text('[{"input": [0.1, 16777217], "target": [1234567890123]}]')
+    deep = json.loads('{"a":' * 200 + "1" + "}" * 200)
+    more = {"t": pandas.Timestamp(3), "d": pandas.Timedelta(3), "deep": deep}
+    more |= {"words": np.array(["a", "b"]), "day": np.datetime64("2024-01-02")}
+    data = jd.load(tmp_path / "a.json").map(lambda row: row | more)
+    data.save(tmp_path / "saved")
+    assert plain(jd.load(tmp_path / "saved")[0]) == plain(data[0])

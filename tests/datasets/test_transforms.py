@@ -117,13 +117,15 @@ def test_functions_that_misbehave(counted):
         data.map(lambda row: None)[0]
     with pytest.raises(jd.DataError, match=r"given 4 rows.*'id' has 3.*use filter"):
         data.map(lambda columns: {"id": columns["id"][1:]}, batched=True).read()
-    scratch = np.zeros(1)
+    array, listed = np.zeros(1), [0]
 
     def reusing(row):
-        scratch[:] = row["id"]
-        return {"id": scratch}
+        array[0] = listed[0] = row["id"]
+        return {"a": array, "b": listed}
 
-    assert plain(data.map(reusing).read()) == {"id": [[0], [1], [2], [3]]}
+    assert plain(data.map(reusing).read()) == dict.fromkeys("ab", [[0], [1], [2], [3]])  # noqa: RUF024
+    with pytest.warns(UserWarning, match="'lable'.*none of the first rows"):
+        jd.Loader(data.map(dict).select("id", "lable").shuffle(0), 2)
 
 
 @pytest.mark.parametrize("typed", [True, False])

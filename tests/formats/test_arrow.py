@@ -188,3 +188,26 @@ def test_a_hugging_face_folder_is_the_files_that_it_lists(tmp_path, opened):
     (tmp_path / "dataset_dict.json").write_text('{"splits": ["train", "test"]}')
     with pytest.raises(jd.DataError, match=r"several splits.*/train', .*/test'"):
         opened(tmp_path)
+
+
+def test_ids_beside_a_file_of_floats_are_never_rounded(tmp_path):
+    write(tmp_path / "a.parquet", pa.table({"id": [2**60 + 1]}))
+    write(tmp_path / "b.parquet", pa.table({"id": [1.0]}))
+    data = jd.load(tmp_path)
+    assert_rows(data, [{"id": 2**60 + 1}, {"id": 1.0}])
+    assert repr(plain(data.read())) == repr({"id": [2**60 + 1, 1.0]})
+    for size in 1, 2:
+        with pytest.raises(jd.DataError, match=r"is float64.*holds 1152921504606846977 in row 0"):
+            jd.Loader(data, size, sharding=jd.Host())[0]
+
+
+def test_other_columns_of_compressed_arrow_are_never_decompressed(tmp_path):
+    table = pa.table({"id": range(5000), "text": [str(k**5) for k in range(5000)]})
+    path = write(tmp_path / "a.feather", table, 2500)
+    whole = path.read_bytes()
+    last_frame = whole.rindex(b"\x28\xb5\x2f\xfd")
+    path.write_bytes(whole[:last_frame] + b"junk" + whole[last_frame + 4 :])
+    for data in jd.load(path), jd.stream(path):
+        assert column(data.select("id")) == list(range(5000))
+        with pytest.raises(jd.DataError, match="damaged"):
+            list(data)

@@ -26,8 +26,10 @@ def test_what_pythons_writer_wrote(tmp_path_factory, cells, delimiter, quote_all
         writer = csv.DictWriter(file, ["a", "b"], delimiter=delimiter, quoting=int(quote_all))
         writer.writeheader()
         writer.writerows(rows)
-    assert list(jd.stream(path)) == rows
-    assert list(jd.load(path)[::-1]) == rows[::-1]
+    # A TSV with line breaks in its cells may have two readings.
+    format = "csv" if any("\n" in a + b for a, b in cells) else None
+    assert list(jd.stream(path, format=format)) == rows
+    assert list(jd.load(path, format=format)[::-1]) == rows[::-1]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,20 @@ def test_a_tsv_whose_quotes_are_text(tmp_path, opened):
 def test_bad_tables(tmp_path, opened, text, message):
     with pytest.raises(jd.DataError, match=f"a.csv.*{message}"):
         list(opened(written(tmp_path, "a.csv", text, "latin-1")))
+
+
+def test_a_tsv_whose_quotes_are_unclear_or_cut_is_refused(tmp_path, opened):
+    path = written(tmp_path, "a.tsv", 'a\tb\n"one\t1\ntwo"\t2\n')
+    with pytest.raises(jd.DataError, match=r"line 2.*format='csv'"):
+        list(opened(path))
+    assert list(opened(path, format="csv")) == [{"a": "one\t1\ntwo", "b": 2}]
+    with pytest.raises(jd.DataError, match="line 3"):
+        list(opened(written(tmp_path, "b.tsv", 'a\tb\n1\t"x""y"\n2\t"cu')))
+
+
+def test_a_mistyped_column(tmp_path, opened):
+    with pytest.raises(ValueError, match="Did you mean 'label'"):
+        list(opened(written(tmp_path, "a.csv", "text,label\nx,1")).select("text", "lable"))
 
 
 def test_a_long_cell_and_a_header_alone(tmp_path, opened):

@@ -172,8 +172,11 @@ def test_an_endless_record_is_refused(tmp_path, name):
         ("[" * 10**5, "more than 256 levels"),
         ("version https://git-lfs.github.com/spec/v1", "Git LFS"),
         (None, "There is no"),
+        ('{"data": [{"a": 1}]}', 'keep its rows under "data"'),
+        ('{"a": {"0": 1, "1": 2}}', "orient='records'"),
+        ('{"examples": [{}]}\n{"examples": [{}]}', "line 2, column 1.*Extra data"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_every_failure_quotes_both_shapes(tmp_path, opened, text, place):
     if text is not None:

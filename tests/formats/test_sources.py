@@ -112,7 +112,7 @@ def records(tmp_path):
     (tmp_path / "r/sub").mkdir(parents=True)
     for name, k in [("s10.jsonl", 10), ("s2.NDJSON", 2), ("sub/s0.jsonl", 0), (".s3.jsonl", 3)]:
         oracle.write_jsonl(f"r/{name}", [{"id": k}])
-    for name in "README.md", "_SUCCESS", "s2.jsonl.sha256":
+    for name in "README.md", "_SUCCESS", "_a.json", "dataset_infos.json", "s2.jsonl.sha256":
         (tmp_path / "r" / name).write_text("not data")
     (tmp_path / "t.csv").write_text("id\n7\n")
 
@@ -122,7 +122,7 @@ def records(tmp_path):
     [
         ("r", [2, 10]),
         ("r/*.jsonl", [10]),
-        *((pattern, [2, 10, 0]) for pattern in ("r/*", "r/**")),
+        *((pattern, [2, 10, 0]) for pattern in ("r/s*", "r/**")),
         (["r/s10.jsonl", "t.csv", "r/sub", "r/s10.jsonl"], [10, 7, 0, 10]),
     ],
 )
@@ -150,7 +150,8 @@ def test_shards_win_over_the_notes_beside_them(tmp_path):
     [
         ("r/a.xlsx", "r/a.xlsx", r"supported extensions.*\.jsonl.*\.parquet.*\.csv.*format="),
         ("r/s4.jsonl.bz2", "r", r"s4\.jsonl\.bz2, which jaxdata can't read"),
-        ("r/s4.jsonl.part", "r/*", r"s4\.jsonl\.part, which jaxdata can't read"),
+        ("r/s4.jsonl-01-of-02", "r", "pass format="),
+        ("r/s4.jsonl.part", "r/s*", r"s4\.jsonl\.part, which jaxdata can't read"),
         ("r/s10.jsonl.gz", "r", "same rows twice"),
         ("r/a.parquet", "r", r"several formats, such as .*\.parquet"),
     ],

@@ -118,3 +118,13 @@ def test_strategies_that_misbehave():
     for strategy, message in (Clinging(), "same rows twice"), (Shared(), "new, empty strategy"):
         with pytest.raises(ValueError, match=message):
             list(itertools.islice(jd.Loader(DATA, strategy), 50))
+
+
+def test_drop_keeps_the_full_batches_of_a_pool(counted):
+    class Pool(jd.FixedSize):
+        def batch(self, force=False):
+            return super().batch(True) if force else None
+
+    assert column(jd.Loader(counted(5), Pool(2), last="drop")) == [[0, 1], [2, 3]]
+    with pytest.raises(KeyError, match=r"in the batch strategy, on row 0 \(row 0 of the arrays"):
+        jd.Loader(counted(5), Buckets())

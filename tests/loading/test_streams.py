@@ -53,10 +53,11 @@ def test_batches_and_resuming_at_every_step(n, buffer, ramp, epochs, last, prefe
 
 def test_steps_chain():
     rows = counting().filter(lambda r: r.pop("id") % 2).map(lambda r: {**r, "x": 1, "s": "a"})
-    rows = rows.map(lambda c: {**c, "id": c["id"] * 10}, batched=True).select("s", "id").take(600)
+    rows = rows.map(lambda c: {**c, "id": c["id"] * 10}, batched=True).drop("x")
+    rows = rows.select("s", "id", "x").take(600)
     expected = [{"s": "a", "id": 10 + 20 * k} for k in range(600)]
     assert plain(list(rows)) == plain(list(rows)) == expected
-    assert repr(rows).endswith(".select('s', 'id').take(600)>")
+    assert repr(rows).endswith(".select('s', 'id', 'x').take(600)>")
 
 
 def test_take_keeps_its_members_in_every_epoch():
@@ -120,9 +121,10 @@ def test_a_refused_state_leaves_the_iterator_where_it_was(tmp_path):
 
 
 def test_a_function_that_cant_start_again_is_refused():
-    once = ({"id": k} for k in range(100))
-    with pytest.raises(jd.DataError, match="new iterator of the same rows"):
-        list(jd.Loader(jd.stream(lambda: once), 4))
+    same, counter = iter([{"id": 0}] * 100), itertools.count()
+    for function in lambda: same, lambda: ({"id": k} for k in counter):
+        with pytest.raises(jd.DataError, match="new iterator of the same rows"):
+            list(jd.Loader(jd.stream(function), 4))
 
 
 def test_a_generator_may_reuse_its_row():

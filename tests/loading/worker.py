@@ -39,7 +39,8 @@ def whole(array):
 
 
 def report(**findings):
-    print("found", json.dumps(findings), flush=True)
+    # One write, on a line of its own: Gloo prints to the same pipe from other threads.
+    os.write(1, f"\nfound {json.dumps(findings)}\n".encode())
 
 
 def every_sharding(rows, folder):

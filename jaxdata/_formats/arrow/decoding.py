@@ -33,6 +33,10 @@ def number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
     return np.dtype(str(kind)) if pa.types.is_integer(kind) else None
 
 
+def plain(array: pa.Array) -> pa.Array:
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
 def encoding(field: pa.Field) -> bytes | None:
     return (field.metadata or {}).get(ENCODING)
 

@@ -13,14 +13,17 @@ from jaxdata._storage.cache import Cache
 from jaxdata._storage.files import File
 
 _FILE_MAGIC, _STREAM_END = b"ARROW1", b"\xff\xff\xff\xff\0\0\0\0"
-_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
 
-def open_ipc(buffer: pa.Buffer) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+def open_ipc(
+    buffer: pa.Buffer, columns: list[int] | None = None
+) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """Picking `columns` saves decompressing the others, but may copy those that it reads."""
+    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=columns)
     if buffer[: len(_FILE_MAGIC)].to_pybytes() == _FILE_MAGIC:
-        reader: Any = pa.ipc.open_file(buffer, options=_OPTIONS)
+        reader: Any = pa.ipc.open_file(buffer, options=options)
         return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
-    reader = pa.ipc.open_stream(buffer, options=_OPTIONS)
+    reader = pa.ipc.open_stream(buffer, options=options)
     return reader.schema, iter(reader)
 
 
@@ -37,7 +40,9 @@ class _WholeFile(Segment):
         with reading(self.file, "its rows"), pa.memory_map(os.fsencode(self.file.path)) as source:
             self.file.check_unchanged()
             first = source.read_buffer(1)
-            for batch in open_ipc(pa.foreign_buffer(first.address, source.size(), first))[1]:
+            buffer = pa.foreign_buffer(first.address, source.size(), first)
+            columns = None if self.mappable else sorted(map(self.schema.get_field_index, names))
+            for batch in open_ipc(buffer, columns)[1]:
                 yield batch
                 self.file.check_unchanged()
 
@@ -46,14 +51,12 @@ class _WholeFile(Segment):
 
 
 def ipc_segments(file: File) -> list[Segment]:
-    buffer, rows, mappable = file.map(), 0, True
+    buffer = file.map()
     with reading(file, "its Arrow data"):
         schema, batches = open_ipc(buffer)
-        for batch in batches:
-            if not rows:
-                parts = (part for column in batch.columns for part in column.buffers())
-                mappable = all(lies_in(part, buffer) for part in parts)
-            rows += batch.num_rows
+        first: list[pa.Array] = next((batch.columns for batch in batches if batch.num_rows), [])
+        mappable = all(lies_in(part, buffer) for column in first for part in column.buffers())
+        rows = sum(batch.num_rows for batch in open_ipc(buffer, None if mappable else [0])[1])
     if not file.read(-8, 8).endswith((_FILE_MAGIC, _STREAM_END)):
         raise DataError(
             f"{file.path} lacks the mark that ends an Arrow stream, so it was cut short or is"

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from jaxdata._base.errors import DataError
+from jaxdata._formats.arrow.decoding import plain
 from jaxdata._storage.cache import Cache, Unpacked
 from jaxdata._storage.files import File
 
@@ -32,10 +33,13 @@ class Segment(ABC):
         return Unpacked(self.file, cache, form, partial(self._unpack, name))
 
     def _unpack(self, name: str, sink: Any) -> None:
-        schema = pa.schema([self.schema.field(name)])
+        field = self.schema.field(name)
+        if pa.types.is_dictionary(field.type):
+            field = field.with_type(field.type.value_type)
+        schema = pa.schema([field])
         with pa.ipc.new_stream(pa.PythonFile(sink, "w"), schema) as writer:
             for batch in self.batches([name]):
-                writer.write_batch(batch.select([name]))
+                writer.write_batch(pa.record_batch([plain(batch.column(name))], schema=schema))
 
 
 Segments = Callable[[File], list[Segment]]

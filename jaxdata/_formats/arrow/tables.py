@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaxdata._base.arguments import nearest
 from jaxdata._base.arrays import Array, Ints, edges_of, groups, locate
 from jaxdata._base.cancelling import side_by_side
 from jaxdata._base.columns import Column, values_of
@@ -18,10 +17,10 @@ from jaxdata._base.errors import DataError
 from jaxdata._base.merging import merged
 from jaxdata._base.reader import Allocate, Fetch, Item, Names, Request, Schema
 from jaxdata._base.schemas import common_schema
-from jaxdata._formats.arrow.decoding import chunk_of, column_of, cut_into, kind_of
+from jaxdata._formats.arrow.decoding import chunk_of, column_of, cut_into, kind_of, plain
 from jaxdata._formats.arrow.segments import Segment, Segments, reading
 from jaxdata._formats.arrow.stored import Flat, StoredColumn
-from jaxdata._formats.records import RawFiles, Records, check_columns
+from jaxdata._formats.records import RawFiles, Records, check_columns, check_selected
 from jaxdata._storage.cache import Cache
 from jaxdata._storage.files import File
 from jaxdata._storage.gather import MOST_FILES_AT_ONCE, Maps, Ranges
@@ -178,7 +177,7 @@ def _any_rows(
 
 def _joined(slices: list[pa.Array], field: pa.Field) -> Column:
     if pa.types.is_dictionary(field.type):
-        slices = [each.dictionary_decode() for each in slices]
+        slices = [plain(each) for each in slices]
         field = field.with_type(field.type.value_type)
     try:
         array = pa.concat_arrays(slices)
@@ -196,9 +195,7 @@ def stream_tables(
         opened = segments(file)
         columns = columns or opened[0].schema.names
         check_columns([files[0].path, file.path], [columns, opened[0].schema.names])
-        for name in fields or ():
-            if name not in columns:
-                raise DataError(f"{file.path} has no column {name!r}.{nearest(name, columns)}")
+        check_selected(file.path, fields, columns)
         for segment in opened:
             rows = _rows_in_turn(segment, columns if fields is None else fields)
             for number, row in enumerate(rows, segment.first_row):

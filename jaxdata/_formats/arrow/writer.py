@@ -37,6 +37,8 @@ class _Lists:
 # A form is what some values have in common: None if they are all None, `_Numbers`, `_Lists`, a
 # dict of forms, an Arrow type, or JSON if they have nothing in common.
 Form = Any
+# Arrow itself goes only 64 levels deep.
+_DEEPEST = 24
 
 
 def write_rows(path: str, chunks: Iterable[list[Row]], known: Schema | None) -> None:
@@ -85,31 +87,56 @@ def _include(forms: dict[str, Form], row: Row, number: int) -> None:
             forms[name] = _common(forms[name], _form(value))
 
 
-def _form(value: Any) -> Form:
-    if value is None:
-        return None
+def _form(value: Any, depth: int = 0) -> Form:
+    if value is None or depth > _DEEPEST:
+        return value if value is None else JSON
     if isinstance(value, str | bytes):
         return pa.large_string() if isinstance(value, str) else pa.large_binary()
     if isinstance(value, dict):
-        forms = {name: _form(each) for name, each in value.items()}
+        forms = {name: _form(each, depth + 1) for name, each in value.items()}
         regular = all(isinstance(name, str) and form is not JSON for name, form in forms.items())
         return forms if regular else JSON
-    if isinstance(value, list | tuple) and set(map(type, value)) not in ({int}, {float}):
-        item = reduce(_common, map(_form, value), None)
-        if type(value) is not Float32List:
-            return JSON if item is JSON else _Lists(item, len(value))
-    if (array := numbers(value)) is not None and array.dtype.kind != "c":
-        form: Form = _Numbers(array.dtype.newbyteorder("="))
-        if type(value) is Float32List:
-            form = _Numbers(np.dtype(np.float32))
-        elif array.dtype.kind in "iu" and array.size:
+    flat = isinstance(value, list | tuple) and set(map(type, value)) in ({int}, {float})
+    array = numbers(value) if flat or not isinstance(value, list | tuple) else None
+    form: Form
+    if array is not None and array.dtype.kind != "c":
+        form = _Numbers(array.dtype.newbyteorder("="))
+        if array.dtype.kind in "iu" and array.size:
             form = _Numbers(form.dtype, int(array.min()), int(array.max()))
-        return reduce(_Lists, reversed(array.shape), form)
+        form = reduce(_Lists, reversed(array.shape), form)
+    elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        item = reduce(_common, (_form(each, depth + 1) for each in value), None)
+        form = JSON if item is JSON else _Lists(item, len(value))
+    else:
+        return _other_form(value)
+    return _as_floats(form) if type(value) is Float32List else form
+
+
+def _as_floats(form: Form) -> Form:
+    if isinstance(form, _Lists):
+        item = _as_floats(form.item)
+        return JSON if item is JSON else _Lists(item, form.size)
+    return _common(form, _Numbers(np.dtype(np.float64)))
+
+
+def _other_form(value: Any) -> Form:
     try:
-        kind = pa.array([value]).type
-    except (pa.ArrowException, OverflowError):
+        kind = pa.array([_python(value)]).type
+    except (pa.ArrowException, OverflowError, TypeError):
         return JSON
-    return kind if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) else JSON
+    # pandas' times have nanoseconds, which Arrow doesn't look for.
+    if hasattr(value, "nanosecond") and pa.types.is_timestamp(kind):
+        return pa.timestamp("ns", kind.tz)
+    if hasattr(value, "nanoseconds") and pa.types.is_duration(kind):
+        return pa.duration("ns")
+    uuid = getattr(kind, "extension_name", None) == "arrow.uuid"
+    return kind if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) or uuid else JSON
+
+
+def _python(value: Any) -> Any:
+    """Arrow can't take numpy's dates one by one."""
+    is_date = isinstance(value, np.datetime64) and np.datetime_data(value.dtype)[0] in "YMWD"
+    return value.item() if is_date else value
 
 
 def _known_form(kind: Kind) -> Form:
@@ -179,7 +206,7 @@ def _plain(value: Any) -> Any:
         if not all(isinstance(name, str) for name in value):
             raise TypeError("it has a key that isn't a string")
         return {name: _plain(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return [_plain(each) for each in value]
     return value if (array := numbers(value)) is None else array.tolist()
 
@@ -187,7 +214,7 @@ def _plain(value: Any) -> Any:
 def _array(values: list[Any] | Array, form: Form) -> pa.Array:
     kind = _field("", form).type
     if not isinstance(form, _Numbers | _Lists | dict):
-        return pa.array(values, kind)
+        return pa.array([_python(value) for value in values], kind)
     nulls = None
     if isinstance(values, list) and any(value is None for value in values):
         nulls = pa.array([value is None for value in values])
@@ -220,11 +247,15 @@ def _items(values: list[Any] | Array, form: _Lists) -> tuple[list[Any] | Array, 
         flat = values.reshape(math.prod(values.shape[:2]), *values.shape[2:])
         return flat, [values.shape[1]] * len(values)
     lists = [
-        [None] * (form.size or 0) if v is None else v if isinstance(v, list | tuple) else numbers(v)
+        [None] * (form.size or 0)
+        if v is None
+        else v
+        if isinstance(v, list | tuple)
+        else np.asarray(v)
         for v in values
     ]
-    sizes = [len(each) for each in lists]  # type: ignore[arg-type]
+    sizes = [len(each) for each in lists]
     kinds = {(each.dtype, each.shape[1:]) if isinstance(each, np.ndarray) else 0 for each in lists}
     if len(kinds) == 1 and 0 not in kinds:
         return np.concatenate(lists), sizes  # type: ignore[arg-type]
-    return [item for each in lists for item in each], sizes  # type: ignore[union-attr]
+    return [item for each in lists for item in each], sizes

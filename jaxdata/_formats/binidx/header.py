@@ -73,6 +73,7 @@ def _open_one(path: str, partner: str) -> File:
         raise MissingFileError(
             f"{path} is missing, and {partner} can't be read without it. Put the .idx and the"
             " .bin side by side, under one name. If the .bin is in pieces, join them first."
+            " If these aren't shards, and lie beside records, pass format=."
         )
     file = File(path)
     file.check_fetched()

@@ -3,8 +3,8 @@
 import csv
 import re
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice, pairwise
@@ -15,7 +15,7 @@ import numpy as np
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Item, Names, only
 from jaxdata._base.values import Row
-from jaxdata._formats.records import check_columns
+from jaxdata._formats.records import check_columns, check_selected
 from jaxdata._formats.text.lines import lines
 from jaxdata._formats.text.records import (
     LARGEST_RECORD,
@@ -128,13 +128,33 @@ def _sheet(text: Text, delimiter: str) -> _Sheet:
     bare = re.sub('"[^"]*"', "", first.decode(errors="replace"))
     found = next((each for each in delimiter + "\t;,|" if each in bare), delimiter)
     sheet = _Sheet(text, found, padded=bare.count(found + " ") == bare.count(found) > 0)
-    if found == "\t" and any(b'"' in chunk for chunk in text.chunks()):
-        # Some programs quote the cells of a TSV file, and to others a quote is just text.
-        for each in sheet, replace(sheet, quoted=False):
-            with suppress(DataError):
-                sum(1 for _ in each.records())
-                return each
+    if delimiter == found == "\t" and any(b'"' in chunk for chunk in text.chunks()):
+        return _quoted_or_not(sheet)
     return sheet
+
+
+def _quoted_or_not(quoted: _Sheet) -> _Sheet:
+    """Some programs quote the cells of a TSV file, and to others a quote is just text."""
+    literal, text = replace(quoted, quoted=False), quoted.text
+    try:
+        sum(1 for _ in literal.records())
+    except DataError:
+        return quoted
+    try:
+        joined = [
+            at for at, _, cells in quoted.records() if text.newline.decode() in "".join(cells)
+        ]
+    except DataError as error:
+        cut = "end of data" in str(error) and not deque(text.chunks(), 1)[0].endswith(text.newline)
+        return quoted if cut else literal
+    if joined:
+        raise text.error(
+            joined[0],
+            "a quote here may join several lines into one row, or may be plain text. If the file's"
+            " cells are quoted, pass format='csv'. If not, pass format='text' and split each line"
+            " with map.",
+        )
+    return quoted
 
 
 class Sheets:
@@ -146,6 +166,7 @@ class Sheets:
 
     def __call__(self, epoch: int, fields: Names) -> Iterator[Item]:
         for sheet, columns in self._found or self.survey():
+            check_selected(sheet.text.path, fields, list(columns))
             for start, _, cells in islice(sheet.records(), 1, None):
                 yield only(fields, _row(columns, cells)), partial(sheet.text.where, start)
 

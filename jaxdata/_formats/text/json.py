@@ -22,6 +22,7 @@ EXPECTED = (
 
 _FILLED = re.compile(r"[^ \t\r\n]")
 _OPENS_ALONE = re.compile(rb"[\r\n]\{[\r\n]")
+_WRAPPERS = {"data", "dataset", "example", "examples", "instances", "records", "rows", "samples"}
 _raw_decode = json.JSONDecoder().raw_decode
 # A token that the end of the window cuts fails within this many characters of that end.
 _LONGEST_TOKEN = 16
@@ -52,9 +53,20 @@ def _is_lines(text: Text) -> bool:
     first = next(text.chunks(), b"")[text.start :].lstrip(SPACE)
     line, _, rest = first.partition(text.newline)
     with suppress(BadRecord):
-        parse_object(line)
-        return bool(rest.strip(SPACE)) and not _OPENS_ALONE.search(first)
+        wraps_rows = list(parse_object(line)) == ["examples"]
+        return bool(rest.strip(SPACE)) and not wraps_rows and not _OPENS_ALONE.search(first)
     return False
+
+
+def _holds_rows(lone: Row) -> str | None:
+    """Why a file's one object looks like a dataset in another shape, and not like a row."""
+    for name, value in lone.items():
+        listed = isinstance(value, list) and value and isinstance(value[0], dict | list)
+        if listed and name.lower() in _WRAPPERS:
+            return f'this object seems to keep its rows under "{name}". Rename that to "examples".'
+    if lone and all(isinstance(each, dict) and "0" in each for each in lone.values()):
+        return "this object seems to hold pandas' columns. Save them with orient='records'."
+    return None
 
 
 class _Document:
@@ -78,6 +90,10 @@ class _Document:
                     raise self._error('"examples" comes twice. Join the two arrays.')
                 self._value()
         else:
+            start, first = self._at, self._value()
+            if isinstance(first, dict) and not self._peek() and (problem := _holds_rows(first)):
+                raise self._error(f"{problem} If it is one row, put it in [ ].", start)
+            self._at = start
             while self._peek():
                 yield from self._row()
             yield self._block()
