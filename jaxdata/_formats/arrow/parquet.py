@@ -13,7 +13,7 @@ from jaxdata._storage.files import File
 
 # Small row groups are unpacked together, so that the cache has few files.
 _SEGMENT_BYTES = 2**25
-_BATCH_BYTES, _BATCH_ROWS, _PROBE_ROWS = 2**22, 2**14, 16
+_BATCH_BYTES, _BATCH_ROWS, _PROBE_ROWS = 2**20, 2**14, 16
 
 
 @dataclass(frozen=True)

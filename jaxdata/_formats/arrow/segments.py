@@ -40,6 +40,8 @@ class Segment(ABC):
         with pa.ipc.new_stream(pa.PythonFile(sink, "w"), schema) as writer:
             for batch in self.batches([name]):
                 writer.write_batch(pa.record_batch([plain(batch.column(name))], schema=schema))
+        # Or each thread that has unpacked something keeps its buffers.
+        pa.default_memory_pool().release_unused()
 
 
 Segments = Callable[[File], list[Segment]]
