@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.report import count_misses
 
-SUITES = ["tokens", "records"]
+SUITES = ["tokens", "records", "tokenizing"]
 
 
 def main() -> int:
@@ -21,7 +21,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="for each side in each round")
     options = parser.parse_args()
-    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    os.environ |= {"HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
     # Imported here, because Grain's worker processes import this module too.
     import jax

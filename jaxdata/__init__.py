@@ -5,7 +5,7 @@ from jaxdata._datasets.combine import concat, zip
 from jaxdata._datasets.dataset import Dataset
 from jaxdata._datasets.load import load, stream
 from jaxdata._datasets.stream import Stream
-from jaxdata._formats.binidx.writer import write
+from jaxdata._formats.tokens.writer import write
 from jaxdata._front.config import from_config
 from jaxdata._loading.iterator import Progress
 from jaxdata._loading.loader import Loader

@@ -6,6 +6,9 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["HF_DATASETS_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+# The tests move XDG_CACHE_HOME, but the models that they download can stay.
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+
 import hypothesis
 import numpy as np
 import pytest
@@ -56,6 +59,25 @@ def counted():
 def opened(request):
     """Both ways to read files."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def hub_file():
+    """Downloads a file of a public model, once."""
+    import huggingface_hub
+
+    def download(model, name):
+        try:
+            return Path(huggingface_hub.hf_hub_download(model, name))
+        except FileNotFoundError as error:
+            pytest.skip(f"the Hugging Face Hub can't be reached for {model}: {error}")
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def gpt2(hub_file):
+    return hub_file("openai-community/gpt2", "tokenizer.json")
 
 
 @pytest.fixture

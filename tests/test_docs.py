@@ -2,26 +2,33 @@
 
 import doctest
 import re
+import shlex
 
 import pytest
 
+from jaxdata._front.cli import main
 from tests import processes
 from tests.oracle import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```", re.S | re.M)
+FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+BLOCK = re.compile(r"^```(python|pycon|console)\n(.*?)^```", re.S | re.M)
 
 
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    runner = doctest.DocTestRunner(optionflags=FLAGS)
     for kind, code in BLOCK.findall(page.read_text()):
         if kind == "python":
             exec(code, names)
+        elif kind == "console":
+            for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", code, re.M):
+                assert main(shlex.split(command)[1:]) == 0
+                assert doctest.OutputChecker().check_output(shown, capsys.readouterr().out, FLAGS)
         else:
             session = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
             assert runner.run(session, clear_globs=False).failed == 0

@@ -17,7 +17,7 @@ LAYERS = {
     "formats": {"base", "storage"},
     "datasets": {"base", "storage", "order", "formats"},
     "loading": {"base", "order", "datasets"},
-    "front": {"base", "storage", "datasets", "loading"},
+    "front": {"base", "storage", "formats", "datasets", "loading"},
 }
 
 
@@ -44,6 +44,8 @@ def test_it_installs_and_runs_elsewhere(tmp_path, source):
     output = processes.run(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert output == f"{site / 'jaxdata/__init__.py'} 36\n"
     assert (site / "jaxdata/py.typed").exists()
+    command = [site / "bin/jaxdata", "info", tmp_path / "s"]
+    assert b"binidx" in subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(site)})
 
 
 def test_imports_follow_the_layers():

@@ -82,7 +82,7 @@ class Reader(ABC):
     """An immutable, thread-safe sequence of rows. Callers pass only row numbers that exist.
 
     `schema` is None where rows may have any fields. A reader that `stores_tokens` has just the
-    field `tokens`, and can give its `lengths` and its `tokens` without reading whole rows.
+    field `tokens`. A reader of documents has `lengths` and `tokens`, and `masks` if it is `masked`.
     """
 
     schema: Schema | None = None
@@ -105,6 +105,10 @@ class Reader(ABC):
 
     def describe(self, row: int) -> str:
         return f"row {row:,} ({self.where(row)})"
+
+    def documents(self, tokens: str, mask: str | None) -> "Reader | None":
+        """These fields as documents, if parts of them can be read without reading whole rows."""
+        return None
 
     def lengths(self, rows: Ints) -> Ints:
         """The number of tokens in each of these documents."""

@@ -1,5 +1,6 @@
 """The documents of a list of shards, and the tape that their stored offsets make."""
 
+import copy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from jaxdata._base.arrays import Ints, edges_of, expand, locate, spread, touched
 from jaxdata._base.reader import Fetch, Field, Reader, Request, Tape
 from jaxdata._base.spans import RowSpans, Spans
 from jaxdata._base.tokens import Runs, grouped, separately
-from jaxdata._formats.binidx.shards import Shards
+from jaxdata._formats.tokens.shards import Shards
 
 # Part of the state format.
 _SAMPLES, _SAMPLE_TOKENS = 32, 64
@@ -18,24 +19,28 @@ _SAMPLES, _SAMPLE_TOKENS = 32, 64
 class Corpus(Reader):
     """Numbers documents and tokens across shards."""
 
-    stores_tokens = True
+    schema: dict[str, Field]
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
         self._document_edges = edges_of(shards.num_documents)
         self._token_edges = edges_of(shards.num_tokens)
+        self.masked, self.stores_tokens = shards.masked, not shards.masked
         self.schema = {"tokens": Field(shards.dtype, None)}
+        if self.masked:
+            self.schema["loss_mask"] = Field(np.dtype(bool), None)
 
     def __len__(self) -> int:
         return int(self._document_edges[-1])
 
     def prepare(self, request: Request) -> Fetch:
-        if request.fields is not None and "tokens" not in request.fields:
-            return lambda i, j, allocate: {}
         which, starts, stops = self._extents(request.rows)
-        sizes = stops - starts
-        runs = self._shards.tokens(which, starts, sizes)
-        return lambda i, j, allocate: {"tokens": separately(runs, sizes, i, j)}
+        sizes, find = (
+            stops - starts,
+            {"tokens": self._shards.tokens, "loss_mask": self._shards.masks},
+        )
+        runs = {name: find[name](which, starts, sizes) for name in request.names(self.schema)}
+        return lambda i, j, allocate: {n: separately(each, sizes, i, j) for n, each in runs.items()}
 
     def where(self, row: int) -> str:
         (which,), (document,) = locate(self._document_edges, np.array([row]))
@@ -48,6 +53,17 @@ class Corpus(Reader):
     def tokens(self, spans: Spans) -> Runs:
         which, starts, _ = self._extents(spans.document)
         return self._shards.tokens(which, starts + spans.start, spans.sizes)
+
+    def masks(self, spans: Spans) -> Runs:
+        which, starts, _ = self._extents(spans.document)
+        return self._shards.masks(which, starts + spans.start, spans.sizes)
+
+    def documents(self, tokens: str, mask: str | None) -> Reader | None:
+        if tokens != "tokens" or mask not in (None, "loss_mask"):
+            return None
+        documents = copy.copy(self)
+        documents.masked = mask is not None
+        return documents
 
     def tape(self) -> Tape:
         return _StoredTape(self, 0, 0, int(self._token_edges[-1]))

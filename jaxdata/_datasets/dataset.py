@@ -10,7 +10,7 @@ from typing import Any, Literal, SupportsIndex, overload
 
 import numpy as np
 
-from jaxdata._base.arguments import choice, field_names, flag, function, integer, seed_value
+from jaxdata._base.arguments import field_names, flag, function, seed_value
 from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.columns import columns_of, values_of
 from jaxdata._base.reader import Reader, Tape
@@ -19,14 +19,15 @@ from jaxdata._datasets import saving
 from jaxdata._datasets.documents import Documents
 from jaxdata._datasets.indices import row_number, row_numbers
 from jaxdata._datasets.joined import Joined
-from jaxdata._datasets.mapped import BatchMapped, Enumerated, Mapped, Renamed
+from jaxdata._datasets.mapped import BatchMapped, Enumerated, Mapped, Renamed, Tokenized
 from jaxdata._datasets.memory import Arrays, Foreign, Rows, row_copy
 from jaxdata._datasets.recipe import Recipe, call_text, function_text
 from jaxdata._datasets.scans import check_fields, kept_rows
 from jaxdata._datasets.sums import LengthSums
+from jaxdata._datasets.tokenizing import Tokenizing
 from jaxdata._datasets.views import Slice, View
 from jaxdata._datasets.walking import chunks
-from jaxdata._datasets.windows import Windows
+from jaxdata._datasets.windows import Windows, window_arguments
 from jaxdata._order.permutation import Permutation
 from jaxdata._order.splits import split_edges
 
@@ -191,6 +192,19 @@ class Dataset:
             kept_rows(self._reader, function("filter", fn)), function_text("filter", fn)
         )
 
+    def tokenize(self, tokenizer: Any, *, field: str = "text", eos: Any = ...) -> "Dataset":
+        """Makes each row a document, whenever it is read: `tokens` comes, and only numbers stay.
+
+        Args:
+            tokenizer: "bytes", the path of a tokenizer.json, a SentencePiece model or an RWKV
+                vocabulary, a Hugging Face name, a tiktoken or transformers object, or a function
+                from a string to ids.
+            field: The field that has the text.
+            eos: The id that ends each document, or None. The default is the tokenizer's own.
+        """
+        step = Tokenizing(tokenizer, field, eos)
+        return Dataset(Tokenized(self._reader, step), step.recipe(self._recipe))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the rows as Arrow, which `jd.load(path)` maps.
 
@@ -238,10 +252,8 @@ class Dataset:
                 and nanoGPT.
             tail: Whether tokens that don't fill a last row are dropped, or padded with zeros.
         """
-        seq_len = integer("seq_len", seq_len, least=1, most=2**31 - 1)
-        arguments = seq_len, flag("boundaries", boundaries), choice("tail", tail, "drop", "pad")
+        arguments, text = window_arguments(seq_len, boundaries, tail)
         reader = Windows(self._documents, self._offsets, *arguments)
-        options = ", boundaries=False" * (not boundaries) + ", tail='pad'" * (tail == "pad")
         problem = None
         if not len(reader):
             problem = (
@@ -249,7 +261,6 @@ class Dataset:
                 f" needs {seq_len + 1 if tail == 'drop' else 2:,}. Use more data"
                 + (", a shorter seq_len, or tail='pad'." if tail == "drop" else ".")
             )
-        text = f".windows({seq_len}{options})"
         return Dataset(reader, Recipe("windows", arguments, text, (self._recipe,), problem=problem))
 
     @cached_property
@@ -261,7 +272,12 @@ class Dataset:
                 f" {', '.join(schema)}. Rename a field, or use the dataset that these came from."
             )
         self._check_fixed("windows or num_tokens")
-        return self._reader if self._reader.stores_tokens else Documents(self._reader)
+        stored = None
+        if schema is not None:
+            stored = self._reader.documents(
+                "tokens", "loss_mask" if "loss_mask" in schema else None
+            )
+        return Documents(self._reader) if stored is None else stored
 
     @cached_property
     def _offsets(self) -> Tape | LengthSums:

@@ -1,12 +1,13 @@
 """Any rows that have `tokens`, as documents."""
 
 from array import array
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from jaxdata._base.arguments import nearest
-from jaxdata._base.arrays import Array, Ints
+from jaxdata._base.arrays import Array, Ints, edges_of, expand
 from jaxdata._base.columns import values_of
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Fetch, Reader, Request
@@ -63,22 +64,60 @@ class Documents(Reader):
 
     def _parts(self, row: Row, number: int) -> tuple[Array, Array]:
         if "tokens" not in row:
-            (whole,) = values_of(self._source.read(np.array([number])), 1)
-            raise DataError(
-                f"A document has `tokens`, but {self.describe(number)} has {list(whole)}."
-                f"{nearest('tokens', whole)} Make that field with rename or map."
-            )
-        tokens = numbers(row["tokens"])
-        if tokens is None or tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-            raise DataError(
-                f"The tokens of {self.describe(number)} are {row['tokens']!r:.60}. Make them a flat"
-                " list of integers."
-            )
-        check_fit(tokens, np.int32, lambda _: self.describe(number))
-        mask = numbers(row["loss_mask"]) if "loss_mask" in row else np.ones(len(tokens), bool)
-        if mask is None or mask.shape != tokens.shape or (mask != mask.astype(bool)).any():
-            raise DataError(
-                f"The loss_mask of {self.describe(number)} is {row['loss_mask']!r:.60}. Make it"
-                f" true or false for each of its {len(tokens):,} tokens."
-            )
-        return tokens.astype(np.int32), mask.astype(bool)
+            (row,) = values_of(self._source.read(np.array([number])), 1)
+        return document_parts(row, partial(self.describe, number))
+
+
+def document_parts(row: Row, where: Callable[[], str]) -> tuple[Array, Array]:
+    """A row's tokens and its mask, checked."""
+    if "tokens" not in row:
+        raise DataError(
+            f"A document has `tokens`, but {where()} has {list(row)}.{nearest('tokens', row)} Make"
+            " that field with tokenize, rename or map."
+        )
+    tokens = numbers(row["tokens"])
+    if tokens is None or tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+        raise DataError(
+            f"The tokens of {where()} are {row['tokens']!r:.60}. Make them a flat list of integers."
+        )
+    check_fit(tokens, np.int32, lambda _: where())
+    if "loss_mask" not in row:
+        return tokens.astype(np.int32), np.ones(len(tokens), bool)
+    mask = numbers(row["loss_mask"])
+    if mask is None or mask.shape != tokens.shape or (mask != mask.astype(bool)).any():
+        raise DataError(
+            f"The loss_mask of {where()} is {row['loss_mask']!r:.60}. Make it true or false for"
+            f" each of its {len(tokens):,} tokens."
+        )
+    return tokens.astype(np.int32), mask.astype(bool)
+
+
+class HeldDocuments(Reader):
+    """A few documents in memory, each as `document_parts` gave it."""
+
+    masked = True
+
+    def __init__(self, parts: Sequence[tuple[Array, Array]]) -> None:
+        self._edges = edges_of([len(tokens) for tokens, _ in parts])
+        self._tokens, self._masks = (np.concatenate(each) for each in zip(*parts, strict=True))
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def prepare(self, request: Request) -> Fetch:
+        raise NotImplementedError
+
+    def where(self, row: int) -> str:
+        return "a document of the stream"
+
+    def lengths(self, rows: Ints) -> Ints:
+        return self._edges[rows + 1] - self._edges[rows]
+
+    def tokens(self, spans: Spans) -> Runs:
+        return partial(self._read, self._tokens, spans)
+
+    def masks(self, spans: Spans) -> Runs:
+        return partial(self._read, self._masks, spans)
+
+    def _read(self, values: Array, spans: Spans, i: int, j: int) -> Array:
+        return values[expand((self._edges[spans.document] + spans.start)[i:j], spans.sizes[i:j])]

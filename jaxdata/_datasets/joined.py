@@ -1,7 +1,8 @@
 """Readers end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -63,6 +64,18 @@ class Joined(Reader):
         (part,), (within,) = locate(self._edges, np.array([row]))
         return self._parts[int(part)].where(int(within))
 
+    def documents(self, tokens: str, mask: str | None) -> Reader | None:
+        found = [part.documents(tokens, mask) for part in self._parts]
+        parts = [each for each in found if each is not None]
+        if len(parts) < len(found):
+            return None
+        joined = Joined(parts, {"tokens": (self.schema or {})[tokens]})
+        joined.masked = mask is not None
+        return joined
+
+    def masks(self, spans: Spans) -> Runs:
+        return self._runs(spans, np.dtype(bool), lambda part, some: part.masks(some))
+
     def lengths(self, rows: Ints) -> Ints:
         lengths = np.empty_like(rows)
         which, within = locate(self._edges, rows)
@@ -71,14 +84,19 @@ class Joined(Reader):
         return lengths
 
     def tokens(self, spans: Spans) -> Runs:
-        which, documents = locate(self._edges, spans.document)
-        within = replace(spans, document=documents)
         field = (self.schema or {})["tokens"]
         assert isinstance(field, Field)
+        return self._runs(spans, field.dtype, lambda part, some: part.tokens(some))
+
+    def _runs(
+        self, spans: Spans, dtype: np.dtype[Any], find: Callable[[Reader, Spans], Runs]
+    ) -> Runs:
+        which, documents = locate(self._edges, spans.document)
+        within = replace(spans, document=documents)
         return interleaved(
             which,
             spans.sizes,
-            field.dtype,
-            lambda part, these: self._parts[part].tokens(within.take(these)),
+            dtype,
+            lambda part, these: find(self._parts[part], within.take(these)),
             lambda i: self.where(spans.document[i]),
         )

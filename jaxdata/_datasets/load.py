@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from jaxdata._base.errors import DataError
+from jaxdata._base.reader import Flow
 from jaxdata._datasets import flows
 from jaxdata._datasets.corpus import Corpus
 from jaxdata._datasets.dataset import Dataset
@@ -13,59 +16,88 @@ from jaxdata._datasets.joined import Joined, joint_schema
 from jaxdata._datasets.recipe import Recipe
 from jaxdata._datasets.stream import Stream
 from jaxdata._datasets.walking import items
-from jaxdata._formats.binidx.header import open_shard, pair_of
-from jaxdata._formats.binidx.shards import Shards
-from jaxdata._formats.kinds import BINIDX, FORMATS, format_named, format_of
+from jaxdata._formats.kinds import FORMATS, TOKENS, format_named, format_of
 from jaxdata._formats.records import RawFiles, Records
 from jaxdata._formats.sources import Source, find_files, paths_of, shown
+from jaxdata._formats.tokens.manifest import Vocabulary
+from jaxdata._formats.tokens.opening import listed, one_vocabulary, options_of
+from jaxdata._formats.tokens.shard import Options, Shard
+from jaxdata._formats.tokens.shards import Shards
 from jaxdata._storage.cache import Cache
 from jaxdata._storage.files import File
 
 
-def load(source: Source, *, format: str | None = None, cache: Cache | None = None) -> Dataset:
-    """Opens files as a dataset. Token shards give one document a row, in the field `tokens`.
+def load(
+    source: Source,
+    *,
+    format: str | None = None,
+    dtype: DTypeLike | None = None,
+    eos: int | None = None,
+    bos: int | None = None,
+    cache: Cache | None = None,
+) -> Dataset:
+    """Opens files as a dataset. Token files give one document a row, in the field `tokens`.
 
     Args:
-        source: A file, a binidx prefix, a folder, a glob, or a list of these. A folder or glob is
-            in natural order (`s2` before `s10`); a list keeps its order.
-        format: "binidx", "jsonl", "json", "parquet", "arrow", "csv", "tsv" or "text". By default,
-            each file's extension decides.
+        source: A file, a binidx prefix, a manifest, a folder, a glob, or a list of these. A folder
+            or glob is in natural order (`s2` before `s10`); a list keeps its order.
+        format: "binidx", "raw", "llmc", "npy", "dolma", "datatrove", "jsonl", "json", "parquet",
+            "arrow", "csv", "tsv" or "text". By default, each file's name and header decide.
+        dtype: The type of the tokens, for a file that doesn't record it.
+        eos: The token that ends a document, for a file that doesn't record its documents.
+        bos: The token that begins one. With neither, such a file is one document.
         cache: Where compressed files and Parquet columns are unpacked.
 
     Raises:
         DataError: A file is damaged or missing. If missing, this is a `FileNotFoundError` too.
     """
-    if not isinstance(cache, Cache | None):
-        raise TypeError(f"cache must be a jd.Cache, as in jd.Cache(folder), not {cache!r:.60}.")
-    paths, format = paths_of(source), format_named(format)
-    with _quoting(paths, format):
-        runs = find_files(paths, format)
-    readers = [_open(name, some, cache) for name, some in runs]
-    recipes = tuple(
-        Recipe("load", (), f"load({shown(some if len(runs) > 1 else paths)})", files=reader)
-        for (_, some), reader in zip(runs, readers, strict=True)
+    options, paths, format = (
+        options_of(dtype, eos, bos, cache),
+        paths_of(source),
+        format_named(format),
     )
+    runs = resolved(paths, format, options)
+    readers, recipes = [], []
+    for name, some in runs:
+        reader: Corpus | Records
+        if name == TOKENS:
+            shards, vocabulary = _shards(some, format, options)
+            reader = Corpus(Shards(shards))
+        else:
+            reader, vocabulary = FORMATS[name].open(_files(name, some), cache or Cache()), None
+        text = f"load({shown(some if len(runs) > 1 else paths)})"
+        readers.append(reader)
+        recipes.append(Recipe("load", (), text, files=reader, vocabulary=vocabulary))
     if len(runs) == 1:
         return Dataset(readers[0], recipes[0])
     try:
-        return Dataset(Joined(readers, joint_schema(readers)), Recipe("concat", (), "", recipes))
+        joined = Joined(readers, joint_schema(readers))
     except ValueError as error:
         raise DataError(f"{', '.join(map(str, recipes))} can't be joined: {error}") from None
+    return Dataset(joined, Recipe("concat", (), "", tuple(recipes)))
 
 
 def stream(
-    source: Source | Callable[[], Iterable[Mapping[str, Any]]], *, format: str | None = None
+    source: Source | Callable[[], Iterable[Mapping[str, Any]]],
+    *,
+    format: str | None = None,
+    dtype: DTypeLike | None = None,
+    eos: int | None = None,
+    bos: int | None = None,
+    cache: Cache | None = None,
 ) -> Stream:
-    """Rows in turn, in memory that doesn't grow with the data. Nothing is indexed or unpacked.
+    """Rows in turn, in memory that doesn't grow with the data.
 
     Args:
         source: Anything that `load` takes, or a function without arguments that returns a new
             iterator of the same rows each time, such as a generator function.
-        format: As for `load`.
+        format, dtype, eos, bos: As for `load`.
+        cache: For the indexes of token files that have none. Records are never unpacked.
     """
+    options = options_of(dtype, eos, bos, cache)
     if callable(source):
-        if format is not None:
-            raise ValueError("format is for files, but the source is a function. Leave it out.")
+        if format is not None or options != Options():
+            raise ValueError("The options of stream are for files, but the source is a function.")
         flow = flows.Generated(source)
         name = getattr(source, "__name__", "...")
         return Stream(flow, Recipe("generate", (), f"stream({name})", files=flow))
@@ -76,24 +108,42 @@ def stream(
             " Put paths through sorted()."
         )
     paths, format = paths_of(source), format_named(format)
-    with _quoting(paths, format):
-        runs = find_files(paths, format)
-    parts, files = [], []
-    for name, some in runs:
-        if name == BINIDX:
-            parts.append(partial(items, _open(name, some, None)))
-            files += [File(path) for index in some for path in pair_of(index) or ()]
+    parts: list[Flow] = []
+    files: list[File] = []
+    vocabularies = []
+    for name, some in resolved(paths, format, options):
+        if name == TOKENS:
+            shards, vocabulary = _shards(some, format, options)
+            vocabularies.append(vocabulary)
+            parts.append(partial(items, Corpus(Shards(shards))))
+            files += [file for shard in shards for file in shard.files]
         else:
             files += (opened := _files(name, some))
-            parts.append(FORMATS[name].stream(opened))  # type: ignore[arg-type]
-    recipe = Recipe("stream", (), f"stream({shown(paths)})", files=RawFiles(files))
+            parts.append(FORMATS[name].stream(opened))
+    text, vocabulary = f"stream({shown(paths)})", one_vocabulary(vocabularies)
+    recipe = Recipe("stream", (), text, files=RawFiles(files), vocabulary=vocabulary)
     return Stream(partial(flows.chained, parts), recipe)
 
 
-def _open(format: str, paths: list[str], cache: Cache | None) -> Corpus | Records:
-    if format == BINIDX:
-        return Corpus(Shards([open_shard(*pair) for path in paths if (pair := pair_of(path))]))
-    return FORMATS[format].open(_files(format, paths), cache or Cache())
+def resolved(paths: list[str], format: str | None, options: Options) -> list[tuple[str, list[str]]]:
+    """The files that some sources mean, in runs that each hold tokens or one format of records."""
+    with _quoting(paths, format):
+        runs = find_files(paths, format)
+    given = [name for name in ("dtype", "eos", "bos") if getattr(options, name) is not None]
+    if given and all(name != TOKENS for name, _ in runs):
+        raise ValueError(
+            f"{given[0]} is for files of bare tokens, but {runs[0][1][0]} holds records. Leave it"
+            " out."
+        )
+    return runs
+
+
+def _shards(
+    paths: list[str], format: str | None, options: Options
+) -> tuple[list[Shard], Vocabulary | None]:
+    found = listed(paths, format, options)
+    vocabulary = one_vocabulary([each.vocabulary for each in found])
+    return [each.open() for each in found], vocabulary
 
 
 def _files(format: str, paths: list[str]) -> list[File]:

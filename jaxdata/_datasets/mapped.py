@@ -12,6 +12,7 @@ from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, only
 from jaxdata._base.values import Row
 from jaxdata._datasets.functions import Function, mapped_columns, mapped_row
+from jaxdata._datasets.tokenizing import Tokenizing
 from jaxdata._order.hashing import row_keys
 
 
@@ -77,6 +78,29 @@ class BatchMapped(_RowForRow):
         return fetch
 
 
+class Tokenized(_RowForRow):
+    def __init__(self, source: Reader, step: Tokenizing) -> None:
+        super().__init__(source)
+        self._step = step
+        if source.schema is not None and step.field not in source.schema:
+            raise ValueError(
+                f"There is no field {step.field!r} to tokenize. The rows have"
+                f" {', '.join(source.schema)}. Name the one that has the text with field=."
+            )
+
+    def prepare(self, request: Request) -> Fetch:
+        wanted = request.fields
+        inner = None if wanted is None else (self._step.field, *wanted)
+        fetch_source = self._source.prepare(replace(request, fields=inner))
+
+        def fetch(i: int, j: int, allocate: Allocate) -> list[Row]:
+            rows = values_of(fetch_source(i, j, np.empty), j - i)
+            wheres = [partial(self.describe, row) for row in request.rows[i:j].tolist()]
+            return [only(wanted, row) for row in self._step(rows, wheres)]
+
+        return fetch
+
+
 class Renamed(_RowForRow):
     """Fields under new names. One whose new name is None is left out."""
 
@@ -100,6 +124,10 @@ class Renamed(_RowForRow):
             return list(map(self._renamed, chunk, request.rows[i:j].tolist()))
 
         return fetch
+
+    def documents(self, tokens: str, mask: str | None) -> Reader | None:
+        old = {new: old for old, new in self._names.items()}
+        return self._source.documents(old.get(tokens, tokens), mask and old.get(mask, mask))
 
     def _renamed(self, fields: Mapping[str, Any], row: int | None) -> dict[str, Any]:
         out = {}
@@ -143,6 +171,9 @@ class Enumerated(_RowForRow):
             return chunk
 
         return fetch
+
+    def documents(self, tokens: str, mask: str | None) -> Reader | None:
+        return None if self._field in (tokens, mask) else self._source.documents(tokens, mask)
 
 
 class Zipped(_RowForRow):

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from jaxdata._formats.tokens.manifest import Vocabulary
+from jaxdata._formats.tokens.opening import one_vocabulary
+
 _MOST_SHOWN = 12
 
 
@@ -29,6 +32,14 @@ class Recipe:
     files: Files | None = None
     # Set if the step left no rows in a way that its caller can't have meant.
     problem: str | None = None
+    # The tokenizer that made its ids, if that is known. Later steps inherit it.
+    vocabulary: Vocabulary | None = None
+
+    def __post_init__(self) -> None:
+        # A function may put other ids in their place, and the parts of a zip stay apart.
+        if self.vocabulary is None and self.name not in ("map", "random_map", "zip", "tokenize"):
+            inherited = one_vocabulary([each.vocabulary for each in self.inputs])
+            object.__setattr__(self, "vocabulary", inherited)
 
     def steps(self) -> list["Recipe"]:
         """Every step, each after its inputs."""
@@ -51,8 +62,8 @@ class Recipe:
 
     @property
     def runs_code(self) -> bool:
-        """Whether reading a row calls a user's function."""
-        return self.has("map", "random_map", "filter", "from_source", "generate")
+        """Whether reading a row calls a user's function, or a tokenizer."""
+        return self.has("map", "random_map", "filter", "tokenize", "from_source", "generate")
 
     def __str__(self) -> str:
         return self._shown(depth=3)

@@ -5,8 +5,8 @@ import os
 from jaxdata._base.reader import Reader
 from jaxdata._datasets.walking import chunks
 from jaxdata._formats.arrow.writer import write_rows
-from jaxdata._formats.binidx.header import pair_of
 from jaxdata._formats.kinds import FORMATS, format_of
+from jaxdata._formats.tokens.binidx import pair_of
 from jaxdata._storage.listing import absolute, files_in, local_path
 
 _NAME = "data.arrow"

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from jaxdata._base.arguments import field_names, flag, function, integer, seed_value
 from jaxdata._base.reader import Flow
 from jaxdata._base.values import Row
 from jaxdata._datasets import flows
 from jaxdata._datasets.recipe import Recipe, call_text, function_text
+from jaxdata._datasets.stream_windows import windowed
+from jaxdata._datasets.tokenizing import Tokenizing
+from jaxdata._datasets.windows import window_arguments
 
 
 class Stream:
@@ -50,6 +53,18 @@ class Stream:
         """All but these fields."""
         flow = partial(flows.dropped, self._flow, names := field_names(fields))
         return self._then(flow, "drop", tuple(sorted(names)), call_text("drop", fields))
+
+    def tokenize(self, tokenizer: Any, *, field: str = "text", eos: Any = ...) -> "Stream":
+        """Makes each row a document, as `Dataset.tokenize` does."""
+        step = Tokenizing(tokenizer, field, eos)
+        return Stream(partial(flows.tokenized, self._flow, step), step.recipe(self._recipe))
+
+    def windows(
+        self, seq_len: int, *, boundaries: bool = True, tail: Literal["drop", "pad"] = "drop"
+    ) -> "Stream":
+        """The rows that `Dataset.windows` would cut from the same documents."""
+        arguments, text = window_arguments(seq_len, boundaries, tail)
+        return self._then(partial(windowed, self._flow, *arguments), "windows", arguments, text)
 
     def take(self, count: int) -> "Stream":
         """The first `count` rows, which are the same ones in every epoch."""

@@ -17,6 +17,7 @@ class View(Reader):
     def __init__(self, source: Reader, size: int, source_rows: Callable[[Ints], Ints]) -> None:
         self._source, self._size, self._source_rows = source, size, source_rows
         self.schema, self.stores_tokens = source.schema, source.stores_tokens
+        self.masked = source.masked
 
     def __len__(self) -> int:
         return self._size
@@ -26,6 +27,16 @@ class View(Reader):
 
     def where(self, row: int) -> str:
         return self._source.where(int(self._source_rows(np.array([row]))[0]))
+
+    def documents(self, tokens: str, mask: str | None) -> Reader | None:
+        inner = self._source.documents(tokens, mask)
+        return None if inner is None else self._over(inner)
+
+    def _over(self, source: Reader) -> Reader:
+        return View(source, self._size, self._source_rows)
+
+    def masks(self, spans: Spans) -> Runs:
+        return self._source.masks(replace(spans, document=self._source_rows(spans.document)))
 
     def lengths(self, rows: Ints) -> Ints:
         return self._source.lengths(self._source_rows(rows))
@@ -57,6 +68,9 @@ class Slice(View):
 
     def prepare(self, request: Request) -> Fetch:
         return super().prepare(replace(request, fields=_both(request.fields, self._fields)))
+
+    def _over(self, source: Reader) -> Reader:
+        return Slice(source, self._rows)
 
     def _in_source(self, rows: Ints) -> Ints:
         return self._rows.start + rows * self._rows.step

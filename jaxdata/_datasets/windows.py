@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jaxdata._base.arguments import choice, flag, integer
 from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.columns import Columns
 from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, Tape
@@ -11,6 +12,16 @@ from jaxdata._base.spans import RowSpans
 from jaxdata._base.tokens import Runs, check_fit, grouped
 from jaxdata._datasets.fields import SPAN_FIELDS, SpanFields, training_schema
 from jaxdata._datasets.sums import LengthSums
+
+
+def window_arguments(
+    seq_len: int, boundaries: bool, tail: str
+) -> tuple[tuple[int, bool, str], str]:
+    """The arguments, checked, and the call as a repr shows it."""
+    seq_len = integer("seq_len", seq_len, least=1, most=2**31 - 1)
+    arguments = seq_len, flag("boundaries", boundaries), choice("tail", tail, "drop", "pad")
+    options = ", boundaries=False" * (not boundaries) + ", tail='pad'" * (tail == "pad")
+    return arguments, f".windows({seq_len}{options})"
 
 
 class Windows(Reader):

@@ -16,11 +16,15 @@ from jaxdata._formats.text import json, jsonl
 from jaxdata._formats.text.csv import Sheets, open_sheets
 from jaxdata._formats.text.lines import plain_text
 from jaxdata._formats.text.records import Syntax, open_texts, stream_texts
+from jaxdata._formats.tokens.opening import UNPAIRED
 from jaxdata._storage.cache import Cache
 from jaxdata._storage.files import File
 from jaxdata._storage.text import COMPRESSED, Text
 
 BINIDX = "binidx"
+# Stands for all the formats of token shards, which can be read together.
+TOKENS = "tokens"
+TOKEN_FORMATS = (BINIDX, *UNPAIRED)
 # pandas' docs use this for Parquet whose pages are compressed.
 _PANDAS_NAME = ".parquet.gzip"
 
@@ -75,11 +79,12 @@ FORMATS = {
     "text": _text(plain_text, ".txt", ".text"),
 }
 
-_NAMES = {BINIDX: BINIDX} | {name: name for name in FORMATS}
+_NAMES = {name: name for name in (*TOKEN_FORMATS, *FORMATS)}
+_NAMES |= {"llm.c": "llmc", "nanogpt": "raw", "olmo": "dolma", "ds": "datatrove"}
 _NAMES |= {suffix[1:]: name for name, each in FORMATS.items() for suffix in each.extensions}
 
 SUPPORTED = (
-    "The supported extensions are .idx and .bin (binidx), "
+    "The supported extensions are .idx, .bin, .npy and .ds (tokens), "
     + ", ".join(suffix for each in FORMATS.values() for suffix in each.extensions)
     + ", and .gz or .zst after that of a text format. For a file with another name, pass format=."
 )
@@ -90,7 +95,7 @@ def format_named(name: str | None) -> str | None:
     if name is None:
         return None
     key = name.lower().lstrip(".") if isinstance(name, str) else ""
-    return _NAMES.get(key) or choice("format", name, BINIDX, *FORMATS)
+    return _NAMES.get(key) or choice("format", name, BINIDX, *FORMATS, *UNPAIRED)
 
 
 def without_compression(path: str) -> str:

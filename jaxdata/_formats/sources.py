@@ -7,8 +7,17 @@ from itertools import groupby
 
 from jaxdata._base.errors import DataError, MissingFileError
 from jaxdata._formats.arrow.folders import saved_files
-from jaxdata._formats.binidx.header import pair_of
-from jaxdata._formats.kinds import BINIDX, SUPPORTED, format_of, without_compression
+from jaxdata._formats.kinds import (
+    BINIDX,
+    FORMATS,
+    SUPPORTED,
+    TOKENS,
+    format_of,
+    without_compression,
+)
+from jaxdata._formats.tokens import manifest as manifests
+from jaxdata._formats.tokens.binidx import PIECE, pair_of
+from jaxdata._formats.tokens.opening import UNPAIRED
 from jaxdata._storage.listing import (
     absolute,
     files_in,
@@ -20,7 +29,7 @@ from jaxdata._storage.listing import (
 
 Path = str | os.PathLike[str]
 Source = Path | Sequence[Path]
-# A format and an absolute path. A binidx shard goes by its index.
+# A format and an absolute path. A .bin goes by the name of its index, whether that exists or not.
 Found = tuple[str, str]
 
 # After a data file's extension, these mark data that can't be read, and so mustn't be passed over.
@@ -28,6 +37,7 @@ _UNREADABLE = {".gz", ".zst", ".bz2", ".xz", ".lz4", ".br", ".zip", ".7z"}
 _UNREADABLE |= {".part", ".partial", ".incomplete", ".crdownload"}
 # What Spark and the Hugging Face Hub keep beside their data.
 _NOTES = re.compile(r"_.*|dataset_infos?\.json")
+_SPLIT = re.compile(r"(?:^|[_.-])(train|val|valid|validation|test)(?:[_.-]|$)", re.I)
 
 
 def paths_of(source: Source) -> list[str]:
@@ -75,7 +85,13 @@ def _files_at(path: str, format: str | None) -> list[Found]:
     as_prefix = _shards(beside, format)
     if os.path.isdir(path):
         return _folder_or_prefix(path, as_prefix, format)
+    if format in UNPAIRED and os.path.lexists(path):
+        return [(TOKENS, absolute(path))]
+    if format is None and not pair_of(path) and manifests.is_manifest(path):
+        return [(TOKENS, absolute(path))]
     if os.path.lexists(path) and (as_file := _shards([path], format)):
+        if as_prefix and not pair_of(path):
+            return as_prefix
         if as_prefix:
             raise DataError(
                 f"{path} is both a file of one shard and the prefix of another. Write"
@@ -100,13 +116,13 @@ def _files_at(path: str, format: str | None) -> list[Found]:
 
 def _folder_or_prefix(path: str, as_prefix: list[Found], format: str | None) -> list[Found]:
     # Megatron keeps its caches in a folder named like the prefix, so both often exist.
-    files = files_in(path)
-    inside = _shards(files, format)
+    inside = _job_in(path, format) or _shards(files_in(path), format)
     if inside and as_prefix:
         raise DataError(
             f"{path} is both a folder of shards and the prefix of one. Write"
             f" '{path}{os.sep}' for the folder, or '{path}.idx' for the shard."
         )
+    _check_one_split(path, [file for _, file in inside])
     if found := inside or as_prefix or _records(_data_in(path, format), format, path):
         return found
     raise MissingFileError(
@@ -122,8 +138,13 @@ def _matching(pattern: str, format: str | None) -> list[Found]:
     files = [
         file for name in shards for file in (files_in(name) if os.path.isdir(name) else [name])
     ]
-    if found := _shards(files, format):
-        return found
+    # `*` may match the folders of several jobs, each of which lists its own shards.
+    jobs = {absolute(n): job for n in names if os.path.isdir(n) and (job := _job_in(n, format))}
+    inside = {os.path.realpath(name) for name in jobs}
+    files = [file for file in files if not inside or _place(file)[0] not in inside]
+    found = _shards(files, format) + [each for job in jobs.values() for each in job]
+    if found:
+        return sorted(set(found), key=lambda each: natural_key(each[1]))
     files = [name for name in names if not os.path.isdir(name)]
     # `**` matches a folder and the files in it too, and the folder knows which of those are data.
     folders = {os.path.dirname(os.path.join(name, "")) for name in names if os.path.isdir(name)}
@@ -158,7 +179,7 @@ def _unreadable_as(path: str) -> str | None:
 
 def _records(files: list[str], format: str | None, source: str) -> list[Found]:
     """The record files among those of a folder or a pattern."""
-    if format == BINIDX:
+    if format is not None and format not in FORMATS:
         return []
     for file in files:
         if _unreadable_as(file) and (format is None or not file[-1].isdigit()):
@@ -185,10 +206,65 @@ def _records(files: list[str], format: str | None, source: str) -> list[Found]:
 
 def _shards(paths: Iterable[str], format: str | None) -> list[Found]:
     """Each shard that one of these files belongs to, once, in natural order."""
-    if format not in (None, BINIDX):
+    if format in FORMATS:
         return []
-    indexes = {pair[0] for path in paths if (pair := pair_of(absolute(path)))}
-    return [(BINIDX, index) for index in sorted(indexes, key=natural_key)]
+    paths, found = list(map(absolute, paths)), set()
+    if format not in UNPAIRED:
+        found = {pair[0] for path in paths if (pair := pair_of(_joined_name(path)))}
+        indexed = [index for index in found if os.path.lexists(index)]
+        for index in found.difference(indexed) if indexed else ():
+            # With dtype=, it would otherwise pass for bare tokens, and lose its documents.
+            raise MissingFileError(
+                f"{index} is missing, and its .bin can't be read without it, as that of"
+                f" {min(indexed)} is. Put the .idx and the .bin side by side, under one name."
+            )
+    if not found and format != BINIDX:
+        suffixes = UNPAIRED[format][0] if format else (".npy", ".ds")
+        found = {path for path in paths if path.lower().endswith(suffixes)}
+    return [(TOKENS, path) for path in sorted(found, key=natural_key)]
+
+
+def _joined_name(path: str) -> str:
+    """The name of the .bin that this is a piece of, if it is one."""
+    piece = PIECE.fullmatch(path)
+    if piece and os.path.lexists(piece[1] + ".idx") and not os.path.lexists(path[:-4] + ".idx"):
+        return piece[1] + ".bin"
+    return path
+
+
+def _job_in(folder: str, format: str | None) -> list[Found]:
+    """The manifest of a folder that `jaxdata tokenize` wrote."""
+    if format not in (None, BINIDX) or not (manifest := manifests.job_manifest(folder)):
+        return []
+    path = absolute(os.path.join(folder, manifests.NAME))
+    manifests.check_finished(manifest, path)
+    known = {file.path for entry in manifest.shards for file in entry.files}
+    for file in files_in(folder):
+        if pair_of(file) and os.path.basename(file) not in known:
+            raise DataError(
+                f"{file} isn't among the shards that {path} lists. Move it elsewhere, load that"
+                " manifest to leave it out, or take it in with a pattern that ends in *.idx."
+            )
+    return [(TOKENS, path)]
+
+
+def _check_one_split(folder: str, shards: list[str]) -> None:
+    """nanoGPT and llm.c keep their validation tokens beside those for training."""
+    splits = {}
+    for path in shards:
+        pair = pair_of(path)
+        if pair and os.path.lexists(pair[0]):
+            continue  # A folder of binidx is one corpus, whatever the names.
+        name = os.path.basename(pair[1] if pair else path)
+        stem, suffix = os.path.splitext(name)
+        if found := _SPLIT.search(stem):
+            before, after = "*" * (found.start() > 0), "*" * (found.end() < len(stem))
+            splits[found[1]] = os.path.join(folder, before + found[0] + after + suffix)
+    if len(splits) > 1:
+        raise DataError(
+            f"{folder} holds several splits. Load one of them:"
+            f" {', '.join(map(repr, sorted(splits.values())))}."
+        )
 
 
 def _check_path(path: str) -> str:

@@ -1,1 +1,1 @@
-"""What stands in front of the library: the config file. Uses only the public interface."""
+"""What stands in front of the library: the config file, tokenizing jobs and the command line."""

@@ -11,7 +11,8 @@ from jaxdata._base.arguments import integer, nearest
 from jaxdata._base.errors import DataError
 from jaxdata._datasets.dataset import Dataset
 from jaxdata._datasets.load import load
-from jaxdata._front.documents import read_document
+from jaxdata._formats.tokenizers.choosing import is_file_name
+from jaxdata._front.settings import read_document
 from jaxdata._loading.loader import Loader
 from jaxdata._storage.cache import Cache
 
@@ -21,7 +22,7 @@ def _parameters(function: Any, *but: str) -> list[str]:
 
 
 _LOAD = _parameters(load, "source")
-_STEPS = ["split", "rename", "windows", "select", "drop"]
+_STEPS = ["split", "rename", "tokenize", "windows", "select", "drop"]
 _LOADER = _parameters(Loader, "data")
 
 
@@ -31,8 +32,8 @@ def from_config(
     """Builds a loader from the section `data` of a TOML, YAML or JSON file, or of a dict.
 
     `data.train` is the source, relative to the file. The other keys are named as the arguments of
-    `load` and `Loader`, and as the methods `split`, `rename`, `windows`, `select` and `drop`, which
-    apply in that order. Other sections are ignored.
+    `load` and `Loader`, and as the methods `split`, `rename`, `tokenize`, `windows`, `select` and
+    `drop`, which apply in that order. Other sections are ignored.
 
     Args:
         path_or_dict: The file, or what it would hold.
@@ -72,7 +73,7 @@ def _loader(config: Any, folder: str, overrides: Mapping[str, Any]) -> Loader:
     dataset = load(_source(data["train"], folder), **options)
     for step in _STEPS:
         if data.get(step) is not None:
-            dataset = _apply(dataset, step, data[step])
+            dataset = _apply(dataset, step, data[step], folder)
     arguments = {name: data[name] for name in _LOADER if name in data}
     if isinstance(ramp := arguments.get("batch_size"), Mapping):
         # The keys of TOML and JSON are strings.
@@ -119,7 +120,7 @@ def _source(train: Any, folder: str) -> list[str]:
     return paths
 
 
-def _apply(dataset: Dataset, step: str, value: Any) -> Dataset:
+def _apply(dataset: Dataset, step: str, value: Any, folder: str) -> Dataset:
     if step in ("select", "drop"):
         return getattr(dataset, step)(*(value if isinstance(value, list | tuple) else [value]))
     if step == "rename":
@@ -129,6 +130,11 @@ def _apply(dataset: Dataset, step: str, value: Any) -> Dataset:
     arguments = _arguments(step, value, [*names, "part"] if step == "split" else names)
     if names[0] not in arguments:
         raise ValueError(f"data.{step}.{names[0]} is missing. Add it.")
+    if isinstance(name := arguments.get("tokenizer"), str) and name != "bytes":
+        path = os.path.join(folder, os.path.expanduser(name))
+        arguments["tokenizer"] = path if os.path.exists(path) or is_file_name(name) else name
+    if arguments.get("eos") is False:  # TOML has no null.
+        arguments["eos"] = None
     part = arguments.pop("part", 0)
     result = method(**arguments)
     return (

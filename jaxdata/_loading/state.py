@@ -24,6 +24,7 @@ _PARTS = {
     "files": "the data files (their number, order, or counts of rows, tokens or bytes)",
     "sample": "the rows or tokens sampled from the data",
     "select": "the fields kept by select or drop",
+    "tokenize": "the tokenizer, or the field or eos given with it",
     "drop": "the fields left out by drop",
     "indices": "the rows picked by ds[indices] or by filter",
     "buffer": "the seed or the buffer of the stream's shuffle",

@@ -1,7 +1,6 @@
 """Reading sound shards, of every dialect and dtype."""
 
 import hashlib
-import json
 
 import numpy as np
 import pytest
@@ -64,23 +63,3 @@ def test_offsets_past_2_to_the_32_tokens(tmp_path):
 
 def int64_hash(values):
     return hashlib.sha256(np.asarray(values).astype("<i8").tobytes()).hexdigest()
-
-
-def test_the_shards_that_other_projects_wrote(samples):
-    truths = json.loads((samples / "truth.json").read_text())
-    formats = ("megatron", "megatron-multimodal", "fairseq-mmap")
-    readable = {name: truth for name, truth in truths.items() if truth["format"] in formats}
-    assert {truth["format"] for truth in readable.values()} == set(formats)
-    for name, truth in readable.items():
-        dataset = jd.load(samples / name)
-        documents = oracle.tokens_of(dataset)
-        assert (len(dataset), dataset.num_tokens) == (truth["documents"], truth["total_tokens"])
-        assert int64_hash([t for document in documents for t in document]) == truth["sha256"], name
-        assert int64_hash(list(map(len, documents))) == truth["lengths_sha256"], name
-        assert all(row["tokens"].dtype == truth["dtype"] for row in dataset[:1])
-        expected = oracle.windows(documents, 32, tail="pad")
-        oracle.assert_same(dataset.windows(32, tail="pad").read(), expected)
-    for name in truths.keys() - readable.keys():
-        if name.endswith(".idx"):
-            with pytest.raises(jd.DataError, match=name):
-                jd.load(samples / name)

@@ -39,7 +39,7 @@ def shard(tmp_path):
         (lambda idx, bin: cut(idx, 0), r"b\.idx has 0 bytes.*fetch"),
         (lambda idx, bin: patch(idx, 242, b"\0"), r"b\.idx has 243 bytes"),
         (lambda idx, bin: patch(idx, 0, b"NOTANIDX"), r"b\.idx is not a binidx index.*NOTANIDX"),
-        (lambda idx, bin: patch(idx, 0, b"TNTIDX\0\0"), r"b\.idx .*TNTIDX.*mmap"),
+        (lambda idx, bin: patch(idx, 0, b"TNTIDX\0\0"), r"b\.idx .*unknown dtype code"),
         (lambda idx, bin: patch(idx, 9, b"\7"), r"b\.idx has version 7"),
         (lambda idx, bin: patch(idx, 17, b"\6"), r"b\.idx .*float.*integer"),
         (lambda idx, bin: patch(idx, 17, b"\7"), r"b\.idx .*float.*integer"),

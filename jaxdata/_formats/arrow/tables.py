@@ -10,20 +10,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaxdata._base.arrays import Array, Ints, edges_of, groups, locate
+from jaxdata._base.arrays import Ints, edges_of, groups, locate
 from jaxdata._base.cancelling import side_by_side
 from jaxdata._base.columns import Column, values_of
-from jaxdata._base.errors import DataError
 from jaxdata._base.merging import merged
-from jaxdata._base.reader import Allocate, Fetch, Item, Names, Request, Schema
+from jaxdata._base.reader import Allocate, Fetch, Item, Names, Reader, Request, Schema
 from jaxdata._base.schemas import common_schema
-from jaxdata._formats.arrow.decoding import chunk_of, column_of, cut_into, kind_of, plain
+from jaxdata._formats.arrow.decoding import chunk_of, column_of, kind_of, plain
+from jaxdata._formats.arrow.flat import TokenColumn, flat_rows
 from jaxdata._formats.arrow.segments import Segment, Segments, reading
 from jaxdata._formats.arrow.stored import Flat, StoredColumn
 from jaxdata._formats.records import RawFiles, Records, check_columns, check_selected
 from jaxdata._storage.cache import Cache
 from jaxdata._storage.files import File
-from jaxdata._storage.gather import MOST_FILES_AT_ONCE, Maps, Ranges
 
 _FetchColumn = Callable[[int, int, Allocate], Column]
 _MOST_HELD, _MOST_THREADS = 8192, 8
@@ -68,14 +67,24 @@ class Tables(Records):
         (which,), (within,) = locate(self._edges, np.array([row]))
         return _where(self._files[which], within)
 
+    def documents(self, tokens: str, mask: str | None) -> Reader | None:
+        flats = {Flat.of(schema.field(tokens)) for schema in self._schemas}
+        flat = flats.pop()
+        if mask or flats or not flat or flat.dtype.kind not in "iu" or not len(self):
+            return None
+        if len(flat.item_shape) != (flat.offset_type is None):
+            return None
+        stored = self._stored(tokens, range(len(self._segments)))
+        if any(column.places is None for column in stored):
+            return None
+        return TokenColumn(self, flat, stored)
+
     def sample(self) -> list[str]:
         return RawFiles(self._files).sample()
 
     def _prepare(self, schema: pa.Schema, names: Sequence[str], which: Ints, rows: Ints) -> Fetch:
         by_segment = list(groups(which))
-        wanted = [(number, name) for number, _ in by_segment for name in names]
-        missing = [partial(self._open, *key) for key in wanted if key not in self._columns]
-        side_by_side(missing, min(_MOST_THREADS, pa.cpu_count()))
+        self._open_all([(number, name) for number, _ in by_segment for name in names])
         fetches = {name: self._column(schema.field(name), by_segment, rows) for name in names}
         return lambda i, j, allocate: chunk_of(
             {name: fetch(i, j, allocate) for name, fetch in fetches.items()}, j - i
@@ -94,11 +103,19 @@ class Tables(Records):
             if flat and column.places is not None:
                 places[these] = column.places[found[0]]
         if flat:
-            return _flat_rows(flat, [each.file for each in stored], which, within, places)
+            return flat_rows(flat, [each.file for each in stored], which, within, places)
         for each in stored:
             each.refresh()
             self._hold(each)
         return partial(_any_rows, field, stored, which, batches, within)
+
+    def _stored(self, name: str, numbers: range) -> list[StoredColumn]:
+        self._open_all([(number, name) for number in numbers])
+        return [self._columns[number, name] for number in numbers]
+
+    def _open_all(self, wanted: list[tuple[int, str]]) -> None:
+        missing = [partial(self._open, *key) for key in wanted if key not in self._columns]
+        side_by_side(missing, min(_MOST_THREADS, pa.cpu_count()))
 
     def _open(self, number: int, name: str) -> None:
         segment = self._segments[number]
@@ -114,41 +131,6 @@ class Tables(Records):
 
 def _where(file: File, row: int) -> str:
     return f"row {row:,} of {file.path}"
-
-
-def _flat_rows(
-    flat: Flat, files: list[File], which: Ints, within: Ints, places: Ints
-) -> _FetchColumn:
-    """Numbers are gathered straight from the maps, however many batches they lie in."""
-    offsets_at, items_at, limits = places.T
-    starts, stops = within.copy(), within + 1
-    for first in range(0, len(files), MOST_FILES_AT_ONCE) if flat.offset_type else ():
-        these = np.flatnonzero((first <= which) & (which < first + MOST_FILES_AT_ONCE))
-        with Maps(files, which[these]) as maps:
-            offsets = maps.arrays(which[these], offsets_at[these], str(flat.offset_type))
-            starts[these], stops[these] = offsets(np.stack([starts[these], stops[these]]))
-    if (bad := (starts < 0) | (starts > stops) | (stops > limits)).any():
-        raise DataError(
-            f"{files[which[bad.argmax()]].origin.path} has a list that lies outside its column."
-            " The file is damaged: fetch it again."
-        )
-    sizes, filled = stops - starts, np.flatnonzero(starts < stops)
-    offsets_in_file = items_at + starts * flat.item_bytes
-    ranges = Ranges(files, which[filled], offsets_in_file[filled], sizes[filled] * flat.item_bytes)
-    filled_before = edges_of(starts < stops)
-    even = bool(sizes[0] and (sizes == sizes[0]).all())
-    shape = (*sizes[: bool(flat.offset_type)].tolist(), *flat.item_shape)
-
-    def fetch(i: int, j: int, allocate: Allocate) -> Array | list[Array]:
-        read = ranges.read(filled_before[i], filled_before[j]).view(flat.dtype)
-        if not even:
-            return cut_into(read.reshape(-1, *flat.item_shape), sizes[i:j])
-        out = allocate((j - i, *shape), flat.dtype)
-        # Unlike numpy's own copy, this keeps the GIL, which costs more to win back than to hold.
-        out.reshape(-1).view(np.uint8).data[:] = read.view(np.uint8).data
-        return out
-
-    return fetch
 
 
 def _any_rows(

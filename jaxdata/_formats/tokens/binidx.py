@@ -1,15 +1,19 @@
-"""Opens one pair of files, and checks what can be checked without a pass over them."""
+"""Opens a `.idx` and its `.bin`, and checks what can be checked without a pass over them."""
 
 import os
+import re
 import struct
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from jaxdata._base.arrays import Ints
 from jaxdata._base.errors import DataError, MissingFileError
+from jaxdata._formats.tokens import tnt
+from jaxdata._formats.tokens.fast_llm import FLAGS_AT, fast_llm_layout, span_mask
+from jaxdata._formats.tokens.shard import REFETCH, IndexLayout, Options, Shard, open_file
 from jaxdata._storage.files import File
+from jaxdata._storage.listing import files_in
 
 MAGIC = b"MMIDIDX\0\0"
 # Magic, version, dtype code, sequences, boundaries. fairseq's header lacks the last.
@@ -23,28 +27,8 @@ _FLOAT_CODES = (6, 7)
 # The entries after these are checked when they are used.
 _CHECKED_ENTRIES = 4096
 
-REFETCH = "Fetch both files again, or write them anew."
-
-
-@dataclass(frozen=True)
-class Shard:
-    """A pair of files. Each `_at` is the byte offset of an array in the index.
-
-    Without `boundaries_at`, which is then 0, each sequence is a document.
-    """
-
-    index: File
-    data: File
-    dtype: np.dtype[Any]
-    num_sequences: int
-    num_documents: int
-    lengths_at: int
-    pointers_at: int
-    boundaries_at: int
-
-    @property
-    def num_tokens(self) -> int:
-        return self.data.size // self.dtype.itemsize
+# Pythia's pieces of one .bin. The second number is that of the last piece.
+PIECE = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.bin", re.S)
 
 
 def pair_of(path: str) -> tuple[str, str] | None:
@@ -57,52 +41,67 @@ def pair_of(path: str) -> tuple[str, str] | None:
     return None
 
 
-def open_shard(index_path: str, data_path: str) -> Shard:
+def open_binidx(index_path: str, data_path: str, options: Options) -> Shard:
     index = _open_one(index_path, data_path)
+    head = index.read(0, tnt.HEADER.size)
+    if head.startswith(tnt.MAGIC) and len(head) == tnt.HEADER.size:
+        dtype = _token_dtype(index, tnt.HEADER.unpack(head)[2])
+        return tnt.open_tnt(index, _open_one(data_path, index_path), dtype, options)
+    version = _version(index, head)
+    dtype = _token_dtype(index, head[FLAGS_AT + version - 1])
+    pieces = _pieces(data_path, index_path)
+    format, has_spans, mask = "binidx" if len(pieces) == 1 else "pythia", False, None
     with index.open() as stream:
-        head = stream.read(HEADER.size)
-        dtype = _token_dtype(index, head)
-        data = _open_one(data_path, index_path)
-        shard = _layout(index, data, dtype, head, stream)
-        _check_pointers(shard, stream)
-    return shard
+        if version == 1:
+            layout = _layout(index, head[: HEADER.size], stream)
+        else:
+            format, (layout, has_spans) = "fast-llm", fast_llm_layout(index, version)
+        num_tokens = _checked_count(layout, pieces, dtype, stream)
+    if has_spans:
+        mask = span_mask(layout, num_tokens, options)
+    return Shard(format, (index, *pieces), layout, dtype, pieces, mask=mask)
 
 
 def _open_one(path: str, partner: str) -> File:
     if not os.path.lexists(path):
         raise MissingFileError(
             f"{path} is missing, and {partner} can't be read without it. Put the .idx and the"
-            " .bin side by side, under one name. If the .bin is in pieces, join them first."
-            " If these aren't shards, and lie beside records, pass format=."
+            " .bin side by side, under one name."
         )
-    file = File(path)
-    file.check_fetched()
-    return file
+    return open_file(path)
 
 
-def _token_dtype(index: File, head: bytes) -> np.dtype[Any]:
-    if head.startswith(b"TNTIDX"):
-        raise DataError(
-            f"{index.path} is an index of the older TNTIDX kind, which jaxdata doesn't read."
-            " Preprocess the data again with --dataset-impl mmap."
-        )
-    if not MAGIC.startswith(head[: len(MAGIC)]):
+def _pieces(path: str, index_path: str) -> tuple[File, ...]:
+    paths = [path]
+    if not os.path.lexists(path):
+        found = [PIECE.fullmatch(each) for each in files_in(os.path.dirname(path))]
+        for last in {each[3] for each in found if each and each[1] == path[:-4]}:
+            paths = [f"{path[:-4]}-{k:05}-of-{last}.bin" for k in range(int(last) + 1)]
+    return tuple(_open_one(each, index_path) for each in paths)
+
+
+def _version(index: File, head: bytes) -> int:
+    if not MAGIC.startswith(head[: len(MAGIC)]) and not head.startswith(tnt.MAGIC):
         raise DataError(
             f"{index.path} is not a binidx index: it begins with {head[: len(MAGIC)]!r}, not the"
             f" magic {MAGIC!r}. Other programs use .idx too. Name only the shards, or fetch the"
             " file again if it is one."
         )
-    if len(head) < _FAIRSEQ_HEADER_SIZE:
+    if len(head) < _FAIRSEQ_HEADER_SIZE or head.startswith(tnt.MAGIC):
         raise DataError(
             f"{index.path} has {index.size} bytes, too few for a header. The copy may have been"
             " cut short: fetch the file again."
         )
-    _, version, code, _, _ = HEADER.unpack(head.ljust(HEADER.size, b"\0"))
-    if version != 1:
+    version = int.from_bytes(head[len(MAGIC) : FLAGS_AT], "little")
+    if version not in (1, 2, 3):
         raise DataError(
-            f"{index.path} has version {version}, but jaxdata reads version 1 (2 and 3 are"
-            " Fast-LLM's). Write the tokens anew with jd.write."
+            f"{index.path} has version {version}, but jaxdata reads version 1, and Fast-LLM's 2"
+            f" and 3. {REFETCH}"
         )
+    return version
+
+
+def _token_dtype(index: File, code: int) -> np.dtype[Any]:
     if code in _FLOAT_CODES:
         raise DataError(
             f"{index.path} has dtype code {code}, a float type, but tokens are integers. Write"
@@ -113,7 +112,7 @@ def _token_dtype(index: File, head: bytes) -> np.dtype[Any]:
     return np.dtype(_DTYPES[code]).newbyteorder("<")
 
 
-def _layout(index: File, data: File, dtype: np.dtype[Any], head: bytes, stream: BinaryIO) -> Shard:
+def _layout(index: File, head: bytes, stream: BinaryIO) -> IndexLayout:
     """Tells the dialects apart, by the size of the index."""
     *_, sequences, boundaries = HEADER.unpack(head.ljust(HEADER.size, b"\0"))
     fairseq = index.size == _FAIRSEQ_HEADER_SIZE + 12 * sequences
@@ -140,31 +139,36 @@ def _layout(index: File, data: File, dtype: np.dtype[Any], head: bytes, stream: 
                     f" from {first[0]:,} to {last:,}. {REFETCH}"
                 )
     pointers_at = lengths_at + 4 * sequences
-    return Shard(index, data, dtype, sequences, documents, lengths_at, pointers_at, boundaries_at)
+    return IndexLayout(index, sequences, documents, lengths_at, pointers_at, boundaries_at)
 
 
-def _check_pointers(shard: Shard, stream: BinaryIO) -> None:
-    count, width, described = shard.num_sequences, shard.dtype.itemsize, 0
+def _checked_count(
+    layout: IndexLayout, pieces: tuple[File, ...], dtype: np.dtype[Any], stream: BinaryIO
+) -> int:
+    """The number of tokens, on which the index and the data must agree."""
+    count, width, described = layout.num_sequences, dtype.itemsize, 0
     if count:
-        lengths, last_length = _head_and_last(stream, shard.lengths_at, count, "<i4")
-        pointers, last_pointer = _head_and_last(stream, shard.pointers_at, count, "<i8")
+        lengths, last_length = _head_and_last(stream, layout.lengths_at, count, "<i4")
+        pointers, last_pointer = _head_and_last(stream, layout.pointers_at, count, "<i8")
         wrong = (lengths < 0) | (pointers != (lengths.cumsum() - lengths) * width)
         if wrong.any() or last_length < 0 or last_pointer % width:
             raise DataError(
-                f"{shard.index.path} is damaged at sequence"
+                f"{layout.file.path} is damaged at sequence"
                 f" {wrong.argmax() if wrong.any() else count - 1:,}: its pointer and length don't"
                 f" follow from the lengths before it. {REFETCH}"
             )
         described = last_pointer + last_length * width
-    if shard.data.size != described:
+    if (size := sum(each.size for each in pieces)) != described:
+        name = pieces[0].path + ", with its other pieces," * (len(pieces) > 1)
         cause = "The copy may have been cut short, or the files are not a pair."
-        if shard.data.size > described:
+        if size > described:
             cause = "The files are not a pair, or their writer didn't count its end tokens."
         raise DataError(
-            f"{shard.data.path} has {shard.data.size:,} bytes ({shard.num_tokens:,} {shard.dtype}"
-            f" tokens), but {shard.index.path} describes {described:,} ({described // width:,}"
+            f"{name} has {size:,} bytes ({size // width:,} {dtype}"
+            f" tokens), but {layout.file.path} describes {described:,} ({described // width:,}"
             f" tokens). {cause} {REFETCH}"
         )
+    return size // width
 
 
 def _head_and_last(stream: BinaryIO, offset: int, count: int, dtype: str) -> tuple[Ints, int]:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from jaxdata._base.arrays import Array, edges_of, first_misfit
 from jaxdata._base.errors import DataError
-from jaxdata._formats.binidx.header import HEADER, MAGIC, MEGATRON_DTYPES
+from jaxdata._formats.tokens.binidx import HEADER, MAGIC, MEGATRON_DTYPES
 from jaxdata._storage.listing import absolute, local_path
 from jaxdata._storage.staging import StagedFile
 
@@ -54,7 +54,7 @@ def write(
                 stored = _widen(data.stream, stored)
             data.stream.write(np.ascontiguousarray(tokens, stored).data)
             lengths.append(len(tokens))
-        _write_index(index.stream, np.array(lengths, "<i4"), stored)
+        write_index(index.stream, np.array(lengths, "<i4"), stored)
         data.finish()
         index.finish()
         # A crash between the renames must not leave new tokens under an old index.
@@ -115,7 +115,7 @@ def _widen(stream: BinaryIO, narrow: np.dtype[Any]) -> np.dtype[Any]:
     return wide
 
 
-def _write_index(stream: BinaryIO, lengths: Array, dtype: np.dtype[Any]) -> None:
+def write_index(stream: BinaryIO, lengths: Array, dtype: np.dtype[Any]) -> None:
     count = len(lengths)
     stream.write(HEADER.pack(MAGIC, 1, _CODES[dtype.name], count, count + 1))
     stream.write(lengths.data)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from jaxdata._base.arrays import Ints, edges_of, expand
 from jaxdata._base.errors import DataError
-from jaxdata._formats.binidx.header import REFETCH, Shard
+from jaxdata._formats.tokens.shard import REFETCH, Shard
 from jaxdata._storage.files import File
 from jaxdata._storage.gather import Maps
 
@@ -19,8 +19,9 @@ def index_table(shards: Sequence[Shard]) -> Ints:
     """What `Index` needs to know, a column for each shard."""
     rows = [
         (
-            *(s.lengths_at, s.pointers_at, s.boundaries_at),
-            *(s.num_sequences, s.num_documents, s.dtype.itemsize, s.data.size),
+            *(s.index.lengths_at, s.index.pointers_at, s.index.boundaries_at),
+            *(s.index.num_sequences, s.index.num_documents),
+            *(s.dtype.itemsize, s.num_tokens * s.dtype.itemsize),
         )
         for s in shards
     ]
@@ -92,7 +93,7 @@ class Index:
         if not sound.all():
             lane = sound.argmin()
             raise DataError(
-                f"{self._files[self._which[lane]].path} is damaged near document"
+                f"{self._files[self._which[lane]].origin.path} is damaged near document"
                 f" {documents[lane]:,}: its boundaries, pointers and lengths disagree. {REFETCH}"
             )
 

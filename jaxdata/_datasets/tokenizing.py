@@ -1,0 +1,70 @@
+"""The step that makes rows of text into documents."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from jaxdata._base.arguments import field_names, nearest
+from jaxdata._base.arrays import Array, Ints, edges_of
+from jaxdata._base.errors import DataError
+from jaxdata._base.values import Row, holds_numbers
+from jaxdata._datasets.functions import Where, called
+from jaxdata._datasets.recipe import Recipe
+from jaxdata._formats.tokenizers.choosing import tokenizer_for
+
+
+class Tokenizing:
+    def __init__(self, tokenizer: Any, field: str, eos: Any) -> None:
+        (self.field,) = field_names([field])
+        self.tokenizer = tokenizer_for(tokenizer)
+        self.eos = self.tokenizer.end_token(eos)
+
+    def recipe(self, source: Recipe) -> Recipe:
+        vocabulary = self.tokenizer.vocabulary
+        arguments = vocabulary.sha256 if vocabulary else None, self.field, self.eos
+        text = f".tokenize({self.tokenizer.name!r})"
+        return Recipe("tokenize", arguments, text, (source,), vocabulary=vocabulary)
+
+    def __call__(self, rows: Sequence[Row], wheres: Sequence[Where]) -> list[Row]:
+        texts = [self.text_of(row, where) for row, where in zip(rows, wheres, strict=True)]
+        tokens, lengths = self.encode(texts, wheres)
+        return [
+            {**_numbers_in(row), "tokens": tokens[a:b]}
+            for row, (a, b) in zip(rows, pairwise(edges_of(lengths).tolist()), strict=True)
+        ]
+
+    def text_of(self, row: Row, where: Where) -> str:
+        text = row.get(self.field)
+        if isinstance(text, str):
+            return text
+        if self.field not in row:
+            raise DataError(
+                f"There is no field {self.field!r} to tokenize in {where()}, which has {list(row)}."
+                f"{nearest(self.field, row)} Name the field that has the text."
+            )
+        raise DataError(
+            f"The field {self.field!r} of {where()} is {text!r:.60}, which isn't text. Mend that"
+            " row, or leave it out."
+        )
+
+    def encode(self, texts: Sequence[str], wheres: Sequence[Where]) -> tuple[Array, Ints]:
+        """The tokens of these texts end to end, and how many each has."""
+        try:
+            return self.tokenizer.documents(texts, self.eos)
+        except Exception as error:
+            failure = error
+        for text, where in zip(texts, wheres, strict=True):
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise DataError(
+                    f"The text of {where()} has half a surrogate pair, {text[error.start]!r}, at"
+                    f" character {error.start:,}, so it isn't Unicode. Mend that row."
+                ) from None
+            called("tokenize", self.tokenizer.documents, ([text], self.eos), where)
+        raise failure
+
+
+def _numbers_in(row: Row) -> Row:
+    kept = {n: _numbers_in(v) if isinstance(v, dict) else v for n, v in row.items()}
+    return {n: v for n, v in kept.items() if (v if isinstance(v, dict) else holds_numbers(v))}

@@ -1,0 +1,94 @@
+"""Columns of numbers, gathered straight from the maps however many batches they lie in."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxdata._base.arrays import Array, Ints, edges_of, locate
+from jaxdata._base.errors import DataError
+from jaxdata._base.reader import Allocate, Fetch, Reader, Request
+from jaxdata._base.spans import Spans
+from jaxdata._base.tokens import Runs, grouped
+from jaxdata._formats.arrow.decoding import cut_into
+from jaxdata._formats.arrow.stored import Flat, StoredColumn
+from jaxdata._storage.files import File
+from jaxdata._storage.gather import MOST_FILES_AT_ONCE, Maps, Ranges
+
+
+def _extents(
+    flat: Flat, files: Sequence[File], which: Ints, within: Ints, places: Ints
+) -> tuple[Ints, Ints]:
+    """The byte at which each row begins in its file, and its number of items."""
+    offsets_at, items_at, limits = places.T
+    starts, stops = within.copy(), within + 1
+    for first in range(0, len(files), MOST_FILES_AT_ONCE) if flat.offset_type else ():
+        these = np.flatnonzero((first <= which) & (which < first + MOST_FILES_AT_ONCE))
+        if not len(these):
+            continue
+        with Maps(files, which[these]) as maps:
+            offsets = maps.arrays(which[these], offsets_at[these], str(flat.offset_type))
+            starts[these], stops[these] = offsets(np.stack([starts[these], stops[these]]))
+    if (bad := (starts < 0) | (starts > stops) | (stops > limits)).any():
+        raise DataError(
+            f"{files[which[bad.argmax()]].origin.path} has a list that lies outside its column."
+            " The file is damaged: fetch it again."
+        )
+    return items_at + starts * flat.item_bytes, stops - starts
+
+
+def flat_rows(
+    flat: Flat, files: Sequence[File], which: Ints, within: Ints, places: Ints
+) -> Callable[[int, int, Allocate], Array | list[Array]]:
+    offsets, sizes = _extents(flat, files, which, within, places)
+    filled = np.flatnonzero(sizes)
+    ranges = Ranges(files, which[filled], offsets[filled], sizes[filled] * flat.item_bytes)
+    filled_before = edges_of(sizes > 0)
+    even = bool(sizes[0] and (sizes == sizes[0]).all())
+    shape = (*sizes[: bool(flat.offset_type)].tolist(), *flat.item_shape)
+
+    def fetch(i: int, j: int, allocate: Allocate) -> Array | list[Array]:
+        read = ranges.read(filled_before[i], filled_before[j]).view(flat.dtype)
+        if not even:
+            return cut_into(read.reshape(-1, *flat.item_shape), sizes[i:j])
+        out = allocate((j - i, *shape), flat.dtype)
+        # Unlike numpy's own copy, this keeps the GIL, which costs more to win back than to hold.
+        out.reshape(-1).view(np.uint8).data[:] = read.view(np.uint8).data
+        return out
+
+    return fetch
+
+
+class TokenColumn(Reader):
+    """A column of lists of integers, with no nulls, as documents."""
+
+    def __init__(self, table: Reader, flat: Flat, stored: Sequence[StoredColumn]) -> None:
+        self._table, self._flat = table, flat
+        self._files = [column.file for column in stored]
+        counts = [np.diff(column.edges) for column in stored]
+        self._edges = edges_of(np.concatenate(counts))
+        self._which = np.arange(len(stored)).repeat([len(each) for each in counts])
+        self._places = np.concatenate([c.places for c in stored if c.places is not None])
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def prepare(self, request: Request) -> Fetch:
+        return self._table.prepare(request)
+
+    def where(self, row: int) -> str:
+        return self._table.where(row)
+
+    def lengths(self, rows: Ints) -> Ints:
+        return self._find(rows)[2] * (*self._flat.item_shape, 1)[0]
+
+    def tokens(self, spans: Spans) -> Runs:
+        which, offsets, _ = self._find(spans.document)
+        dtype, kept = self._flat.dtype, np.flatnonzero(spans.sizes)
+        offsets, sizes = offsets + spans.start * dtype.itemsize, spans.sizes * dtype.itemsize
+        ranges = Ranges(self._files, which[kept], offsets[kept], sizes[kept])
+        return grouped(lambda i, j: ranges.read(i, j).view(dtype), kept, len(which))
+
+    def _find(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
+        batches, within = locate(self._edges, rows)
+        which = self._which[batches]
+        return which, *_extents(self._flat, self._files, which, within, self._places[batches])

@@ -1,1 +1,0 @@
-"""Megatron's .bin and .idx pairs, and their dialects. docs/formats.md has the layout."""

@@ -1,0 +1,74 @@
+"""What every tokenizer does."""
+
+import hashlib
+import importlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from jaxdata._base.arguments import integer
+from jaxdata._base.arrays import Array, Ints
+from jaxdata._formats.tokens.manifest import Vocabulary
+
+
+class Tokenizer(ABC):
+    """Thread-safe and picklable. It adds no token, and never makes a special one from text."""
+
+    name: str
+    eos: int | None = None
+    # A name and contents from which it can be made again.
+    file: tuple[str, bytes] | None = None
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> Sequence[Sequence[int]]: ...
+
+    def decode(self, ids: Sequence[int]) -> str:
+        raise NotImplementedError
+
+    def pieces(self) -> Iterable[tuple[int, str]] | None:
+        """Each id and what it stands for, if that is known."""
+        return None
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        if (pieces := self.pieces()) is None:
+            return None
+        listed = sorted(set(pieces))
+        digest = hashlib.sha256(json.dumps(listed, separators=(",", ":")).encode()).hexdigest()
+        return Vocabulary(self.name, digest, listed[-1][0] + 1, self.file and self.file[0])
+
+    def end_token(self, given: Any) -> int | None:
+        """What an `eos` argument means. `...` stands for the tokenizer's own."""
+        if given is not ...:
+            return None if given is None else integer("eos", given, most=2**31 - 1)
+        if self.eos is None:
+            raise ValueError(
+                f"The tokenizer {self.name!r} names no end token. Give its id as eos, or give eos"
+                " as None for documents without one."
+            )
+        return self.eos
+
+    def documents(self, texts: Sequence[str], eos: int | None) -> tuple[Array, Ints]:
+        """The tokens of these texts end to end, and how many each has."""
+        encoded = self.encode(texts)
+        lengths = np.fromiter(map(len, encoded), np.int64, len(texts))
+        tokens = np.fromiter(chain.from_iterable(encoded), np.int32, int(lengths.sum()))
+        if eos is None:
+            return tokens, lengths
+        return np.insert(tokens, lengths.cumsum(), eos), lengths + 1
+
+
+def extra(module: str, name: str) -> Any:
+    """Imports a library that one of the package's extras brings."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {module}, which is in jaxdata's extra [{name}]. In a clone, run"
+            f" `pip install '.[{name}]'`; or run `pip install {module}`."
+        ) from error

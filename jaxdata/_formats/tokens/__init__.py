@@ -1,0 +1,1 @@
+"""Formats that hold token ids end to end. Each opens as a `Shard`, and all are read alike."""

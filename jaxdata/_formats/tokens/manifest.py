@@ -1,0 +1,148 @@
+"""Manifests: the list of a corpus's shards, with their counts, checksums and tokenizer."""
+
+import hashlib
+import os
+import re
+from typing import Annotated, Any
+
+import msgspec
+
+from jaxdata._base.errors import DataError
+from jaxdata._formats.tokens.shard import Shard
+from jaxdata._storage.files import File
+from jaxdata._storage.staging import StagedFile
+
+NAME, VERSION = "manifest.json", 1
+# What the names of files that are still being written begin with, after a dot.
+STAGING = "jaxdata-"
+_KIND = "jaxdata-manifest"
+_MARK = re.compile(rb'"format"\s*:\s*"%s"' % _KIND.encode())
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Vocabulary(msgspec.Struct, frozen=True):
+    """A tokenizer. `sha256` covers what its ids stand for, and `file` is a copy of it."""
+
+    name: str
+    sha256: str
+    size: _Count | None = None
+    file: str | None = None
+
+
+class Stored(msgspec.Struct, frozen=True):
+    path: str
+    bytes: _Count
+    sha256: str | None
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A shard. It goes by its first file. `eos` or `bos` finds its documents, if it needs one."""
+
+    format: str
+    dtype: str
+    documents: _Count
+    tokens: _Count
+    files: Annotated[list[Stored], msgspec.Meta(min_length=1)]
+    eos: _Count | None = None
+    bos: _Count | None = None
+    text_sha256: str | None = None
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """Paths are relative to its folder. `job` has the settings of `jaxdata tokenize`."""
+
+    format: str = _KIND
+    version: int = VERSION
+    finished: bool
+    tokenizer: Vocabulary | None
+    eos: _Count | None
+    job: dict[str, Any] | None
+    documents: _Count
+    tokens: _Count
+    shards: list[Entry]
+
+
+class _Version(msgspec.Struct):
+    version: Annotated[int, msgspec.Meta(ge=1)]
+
+
+def is_manifest(path: str) -> bool:
+    """Whatever its name. A file of tokens never begins with a brace and has this text."""
+    if not os.path.isfile(path):
+        return False
+    file = File(path)
+    head = file.read(0, 1024)
+    if not head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+        return False
+    return bool(_MARK.search(head + file.read(-1024, 1024)))
+
+
+def read_manifest(path: str) -> Manifest:
+    file = File(path)
+    data = file.read(0, file.size).removeprefix(b"\xef\xbb\xbf")
+    try:
+        if (version := msgspec.json.decode(data, type=_Version).version) > VERSION:
+            raise DataError(
+                f"{path} has format version {version}, but this jaxdata reads up to {VERSION}."
+                " Upgrade jaxdata."
+            )
+        manifest = msgspec.json.decode(data, type=Manifest)
+        if (manifest.documents, manifest.tokens) != _totals(manifest.shards):
+            raise msgspec.MsgspecError("its totals aren't those of the shards that it lists")
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise DataError(
+            f"{path} is a damaged manifest: {error}. Fetch it again, or write it anew."
+        ) from None
+    return manifest
+
+
+def job_manifest(folder: str) -> Manifest | None:
+    """The manifest that `jaxdata tokenize` left in a folder, if it did."""
+    path = os.path.join(folder, NAME)
+    manifest = read_manifest(path) if is_manifest(path) else None
+    return manifest if manifest and manifest.job is not None else None
+
+
+def check_finished(manifest: Manifest, path: str) -> None:
+    if not manifest.finished or not manifest.shards:
+        raise DataError(
+            f"{os.path.dirname(path)} is unfinished: `jaxdata tokenize` is still writing it, or was"
+            " stopped. Run the same command again, which does only what is left."
+        )
+
+
+def _totals(shards: list[Entry]) -> tuple[int, int]:
+    return sum(each.documents for each in shards), sum(each.tokens for each in shards)
+
+
+def write_manifest(path: str, shards: list[Entry], **others: Any) -> Manifest:
+    documents, tokens = _totals(shards)
+    manifest = Manifest(shards=shards, documents=documents, tokens=tokens, **others)
+    write_whole(path, msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
+    return manifest
+
+
+def write_whole(path: str, data: bytes) -> None:
+    with StagedFile(path, STAGING) as staged:
+        staged.stream.write(data)
+        staged.finish()
+        staged.publish()
+
+
+def checksum(file: File) -> str:
+    with file.open() as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
+
+
+def entry_for(shard: Shard, folder: str, checksums: bool, **others: Any) -> Entry:
+    def relative(path: str) -> str:
+        inside, name = os.path.split(path)
+        found = os.path.relpath(os.path.realpath(inside), os.path.realpath(folder))
+        return os.path.normpath(os.path.join(found, name)).replace(os.sep, "/")
+
+    files = [
+        Stored(relative(f.path), f.size, checksum(f) if checksums else None) for f in shard.files
+    ]
+    counts = shard.index.num_documents, shard.num_tokens
+    return Entry(shard.format, str(shard.dtype), *counts, files, **others)

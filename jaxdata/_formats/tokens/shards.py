@@ -1,0 +1,108 @@
+"""Reads tokens and documents from many shards at once."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxdata._base.arrays import Array, Ints, edges_of, expand, touched
+from jaxdata._base.tokens import Runs, grouped, interleaved
+from jaxdata._base.values import common_dtype
+from jaxdata._formats.tokens.index import Index, index_table
+from jaxdata._formats.tokens.shard import Shard
+from jaxdata._storage.gather import MOST_FILES_AT_ONCE, Maps, Ranges
+
+
+class Shards:
+    """Each method takes parallel arrays: `which` shard, and a place within that shard."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._indexes = [shard.index.file for shard in shards]
+        self._table = index_table(shards)
+        self._pieces = [piece for shard in shards for piece in shard.pieces]
+        self._piece_edges = edges_of([piece.size for piece in self._pieces])
+        self._first_pieces = edges_of([len(shard.pieces) for shard in shards])
+        self._data_at = np.array([shard.data_at for shard in shards], np.int64)
+        self._masks = [shard.mask or shard.index.file for shard in shards]
+        self._has_mask = np.array([shard.mask is not None for shard in shards])
+        kinds = [(shard.dtype, shard.bias) for shard in shards]
+        self._forms = list(dict.fromkeys(kinds))
+        self._kinds = np.array([self._forms.index(kind) for kind in kinds])
+        self.dtype = common_dtype(dtype.newbyteorder("=") for dtype, _ in self._forms)
+        self.masked = bool(self._has_mask.any())
+        self.paths = [shard.path for shard in shards]
+        self.num_documents = [shard.index.num_documents for shard in shards]
+        self.num_tokens = [shard.num_tokens for shard in shards]
+
+    def extents(self, which: Ints, documents: Ints) -> list[Ints]:
+        """The token offsets at which these documents start and stop."""
+        if not len(which):
+            return [which, which]
+        return self._look_up(Index.extents, which, documents)
+
+    def documents_in(self, which: Ints, starts: Ints, stops: Ints) -> list[Ints]:
+        """How many documents each non-empty range touches; then their numbers, starts and stops."""
+        if not len(which):
+            return [which] * 4
+        return self._look_up(Index.documents_in, which, starts, stops)
+
+    def tokens(self, which: Ints, starts: Ints, sizes: Ints) -> Runs:
+        """The tokens of these ranges."""
+
+        def find(kind: int, these: Ints) -> Runs:
+            dtype, bias = self._forms[kind]
+            shards, width = which[these], dtype.itemsize
+            offsets = self._data_at[shards] + starts[these] * width
+            read = self._bytes(shards, offsets, sizes[these] * width)
+            if bias:
+                return lambda i, j: read(i, j).view(dtype) - bias
+            return lambda i, j: read(i, j).view(dtype)
+
+        if len(self._forms) == 1 and self._forms[0][0].isnative:
+            return find(0, np.arange(len(which)))
+        kinds = self._kinds[which]
+        return interleaved(kinds, sizes, self.dtype, find, lambda i: self.paths[which[i]])
+
+    def masks(self, which: Ints, starts: Ints, sizes: Ints) -> Runs:
+        """Whether each token of these ranges is one to learn. In a shard with no mask, all are."""
+        stored = self._has_mask[which]
+        kept = np.flatnonzero(stored & (sizes > 0))
+        ranges = Ranges(self._masks, which[kept], starts[kept], sizes[kept])
+        read = grouped(ranges.read, kept, len(which))
+
+        def runs(i: int, j: int) -> Array:
+            out = np.ones(sizes[i:j].sum(), bool)
+            out[stored[i:j].repeat(sizes[i:j])] = read(i, j)
+            return out
+
+        return runs
+
+    def _bytes(self, which: Ints, offsets: Ints, sizes: Ints) -> Runs:
+        owners = np.flatnonzero(sizes)
+        pieces, starts, counts = self._first_pieces[which[owners]], offsets[owners], sizes[owners]
+        if len(self._pieces) > len(self._indexes):
+            edges = self._piece_edges
+            starts = edges[pieces] + starts
+            first, after = touched(edges, starts, starts + counts)
+            ranges, pieces = (
+                np.arange(len(owners)).repeat(after - first),
+                expand(first, after - first),
+            )
+            stops = np.minimum((starts + counts)[ranges], edges[pieces + 1]) - edges[pieces]
+            starts = np.maximum(starts[ranges] - edges[pieces], 0)
+            filled = starts < stops
+            owners, pieces = owners[ranges][filled], pieces[filled]
+            starts, counts = starts[filled], (stops - starts)[filled]
+        return grouped(Ranges(self._pieces, pieces, starts, counts).read, owners, len(which))
+
+    def _look_up(
+        self, ask: Callable[..., Sequence[Ints]], which: Ints, *places: Ints
+    ) -> list[Ints]:
+        """Asks the indexes of few enough shards at a time for all their maps to exist together."""
+        most = len(which) if len(self._indexes) <= MOST_FILES_AT_ONCE else MOST_FILES_AT_ONCE
+        answers = []
+        for start in range(0, len(which), most):
+            part = slice(start, start + most)
+            with Maps(self._indexes, which[part]) as maps:
+                index = Index(self._indexes, self._table, which[part], maps)
+                answers.append(ask(index, *(each[part] for each in places)))
+        return [np.concatenate(each) for each in zip(*answers, strict=True)]

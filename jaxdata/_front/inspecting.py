@@ -1,0 +1,165 @@
+"""`info`, `head` and `index`. Each gives what `--json` prints."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from jaxdata._base.errors import DataError
+from jaxdata._base.reader import Reader
+from jaxdata._datasets.load import load, resolved, stream
+from jaxdata._formats.kinds import TOKENS, format_named
+from jaxdata._formats.tokenizers.base import Tokenizer
+from jaxdata._formats.tokenizers.choosing import tokenizer_for
+from jaxdata._formats.tokens import manifest as manifests
+from jaxdata._formats.tokens.binidx import pair_of
+from jaxdata._formats.tokens.opening import Listed, listed, one_vocabulary, options_of
+
+_QUANTILES = {
+    "min": 0,
+    "p10": 10,
+    "p25": 25,
+    "p50": 50,
+    "p75": 75,
+    "p90": 90,
+    "p99": 99,
+    "max": 100,
+}
+_DOCUMENTS_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True)
+class Source:
+    """Paths, and the keyword arguments of `load`."""
+
+    paths: list[str]
+    options: dict[str, Any]
+
+    def files(self) -> tuple[list[Listed], list[tuple[str, str]]]:
+        """Its shards, unopened, and its record files with their formats."""
+        format = format_named(self.options["format"])
+        options = options_of(*(self.options[name] for name in ("dtype", "eos", "bos", "cache")))
+        shards, records = [], []
+        for name, paths in resolved(self.paths, format, options):
+            if name == TOKENS:
+                shards += listed(paths, format, options)
+            else:
+                records += [(name, path) for path in paths]
+        return shards, records
+
+
+def info(source: Source) -> dict[str, Any]:
+    shards, records = source.files()
+    data = load(source.paths, **source.options)
+    opened = [each.open() for each in shards]
+    formats = dict.fromkeys([shard.format for shard in opened] + [name for name, _ in records])
+    found: dict[str, Any] = {"format": ", ".join(formats)}
+    if records:
+        fields = data._reader.schema or {name: None for row in data[:100] for name in row}
+        found |= {"files": len(records) + len(shards), "rows": len(data), "fields": list(fields)}
+        column = next((name for name in ("tokens", "input_ids") if name in fields), None)
+        if data._reader.schema is None or column is None:
+            return found
+        try:
+            data = data.select(column).rename({column: "tokens"})
+            dtype, _ = getattr((data._reader.schema or {})["tokens"], "dtype", ""), data.num_tokens
+        except DataError:
+            return found  # The column has that name, but not documents.
+        found |= {"token_field": column, "dtype": str(dtype)}
+    else:
+        found["dtype"] = ", ".join(dict.fromkeys(shard.dtype.name for shard in opened))
+    found |= {
+        "shards": len(shards) + len(records),
+        "documents": len(data),
+        "tokens": data.num_tokens,
+    }
+    if vocabulary := data._recipe.vocabulary:
+        eos = next((each.manifest.eos for each in shards if each.manifest), None)
+        found |= {"tokenizer": vocabulary.name, "vocab_size": vocabulary.size, "eos": eos}
+    return found | {"length_quantiles": _quantiles(data._documents)}
+
+
+def _quantiles(documents: Reader) -> dict[str, int]:
+    """The least length that at least that share of the documents don't exceed."""
+    counts: Counter[int] = Counter()
+    for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):
+        rows = np.arange(start, min(start + _DOCUMENTS_AT_ONCE, len(documents)))
+        distinct, times = np.unique(documents.lengths(rows), return_counts=True)
+        counts.update(dict(zip(distinct.tolist(), times.tolist(), strict=True)))
+    lengths = sorted(counts)
+    reached = 100 * np.cumsum([counts[length] for length in lengths])
+    ranks = {name: share * len(documents) for name, share in _QUANTILES.items() if counts}
+    return {name: lengths[int(reached.searchsorted(rank))] for name, rank in ranks.items()}
+
+
+def head(source: Source, count: int, named: str | None) -> list[dict[str, Any]]:
+    rows = list(islice(stream(source.paths, **source.options), count))
+    tokenizer = tokenizer_for(named) if named else _own_tokenizer(source.files()[0])
+    for row in rows if tokenizer else ():
+        ids = np.asarray(row.get("tokens", row.get("input_ids", "")))
+        if tokenizer and ids.dtype.kind in "iu" and ids.ndim == 1:
+            size = (tokenizer.vocabulary and tokenizer.vocabulary.size) or 0
+            row["decoded" if "text" in row else "text"] = _decoded(tokenizer, ids.tolist(), size)
+    return rows
+
+
+def _decoded(tokenizer: Tokenizer, ids: list[int], size: int) -> str:
+    """An id that the tokenizer lacks shows as its number."""
+    runs = groupby(ids, lambda number: 0 <= number < size)
+    return "".join(
+        tokenizer.decode(list(run)) if known else "".join(f"<{number}>" for number in run)
+        for known, run in runs
+    )
+
+
+def _own_tokenizer(shards: list[Listed]) -> Tokenizer | None:
+    """Only from the copy beside a manifest: a name in a file is no reason to use the network."""
+    for each in shards:
+        if each.vocabulary and each.vocabulary.file:
+            folder = os.path.dirname(each.manifest_path)
+            path = os.path.join(folder, os.path.basename(each.vocabulary.file))
+            return tokenizer_for(Path(path)) if os.path.isfile(path) else None
+        if each.vocabulary and each.vocabulary.name == "bytes":
+            return tokenizer_for("bytes")
+    return None
+
+
+def index(source: Source, out: str, named: str | None, checksums: bool) -> dict[str, Any]:
+    shards, records = source.files()
+    if records:
+        raise DataError(
+            f"{records[0][1]} holds records, but a manifest lists token shards. Make some with"
+            " `jaxdata tokenize`."
+        )
+    out = os.path.abspath(os.path.expanduser(out))
+    ours = manifests.is_manifest(out) and manifests.read_manifest(out).job is None
+    if os.path.lexists(out) and not ours:
+        raise DataError(
+            f"{out} exists, and `jaxdata index` didn't write it. Give --out a new name."
+        )
+    if pair_of(out):
+        raise ValueError(f"{out} would pass for a shard. Give --out a name that ends in .json.")
+    given = tokenizer_for(named) if named else None
+    known = [given.vocabulary if given else None, *(each.vocabulary for each in shards)]
+    vocabulary = one_vocabulary(known)
+    entries = []
+    for each in shards:
+        shard, marks = each.open(), each.entry or each.options
+        folder = os.path.dirname(out)
+        entries.append(manifests.entry_for(shard, folder, checksums, eos=marks.eos, bos=marks.bos))
+    ends = {each.manifest.eos if each.manifest else each.options.eos for each in shards}
+    manifest = manifests.write_manifest(
+        out,
+        entries,
+        finished=True,
+        tokenizer=vocabulary and msgspec.structs.replace(vocabulary, file=None),
+        eos=ends.pop() if len(ends) == 1 else None,
+        job=None,
+    )
+    counts = {"documents": manifest.documents, "tokens": manifest.tokens}
+    return {"manifest": out, "shards": len(entries), **counts}

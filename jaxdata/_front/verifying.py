@@ -1,0 +1,120 @@
+"""`verify`: reads everything, and goes on past each problem that it finds."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxdata._base.errors import DataError
+from jaxdata._base.reader import Reader
+from jaxdata._base.values import numbers
+from jaxdata._datasets.corpus import Corpus
+from jaxdata._datasets.load import stream
+from jaxdata._formats.tokens.manifest import checksum
+from jaxdata._formats.tokens.opening import Listed
+from jaxdata._formats.tokens.shards import Shards
+from jaxdata._front.inspecting import Source
+from jaxdata._storage.files import File
+
+_AT_ONCE, _DOCUMENTS_AT_ONCE = 2**22, 2**16
+_MOST_LISTED = 100
+
+Problem = dict[str, Any]
+
+
+def verify(source: Source, vocab_size: int | None) -> dict[str, Any]:
+    shards, records = source.files()
+    totals = {"shards": len(shards) + len(records), "documents": 0, "tokens": 0, "checksums": 0}
+    checks = [(each.path, _shard(each, vocab_size, totals)) for each in shards]
+    checks += [(path, _records(path, name, vocab_size, totals)) for name, path in records]
+    problems: list[Problem] = []
+    for path, check in checks:
+        try:
+            problems.extend(check)
+        except DataError as error:
+            problems.append({"kind": "damaged", "path": path, "message": str(error)})
+    return {"ok": not problems, **totals, "problems": problems}
+
+
+def _shard(listed: Listed, vocab_size: int | None, totals: dict[str, int]) -> Iterator[Problem]:
+    for stored in listed.entry.files if listed.entry else ():
+        path = os.path.join(os.path.dirname(listed.manifest_path), stored.path)
+        if stored.sha256 and os.path.isfile(path) and (file := File(path)).size == stored.bytes:
+            totals["checksums"] += 1
+            if (found := checksum(file)) != stored.sha256:
+                message = (
+                    f"{path} has the checksum {found[:16]}..., but {listed.manifest_path} records"
+                    f" {stored.sha256[:16]}.... Fetch the file again."
+                )
+                yield {"kind": "checksum", "path": path, "message": message}
+    shard = listed.open()
+    corpus = Corpus(Shards([shard]))
+    _check_index(corpus, shard.num_tokens, shard.path)
+    if vocab_size is None and listed.manifest and listed.vocabulary and listed.vocabulary.size:
+        vocab_size = max(listed.vocabulary.size, 1 + (listed.manifest.eos or 0))
+    tape, strays = corpus.tape(), _Strays(shard.path, vocab_size)
+    for start in range(0, shard.num_tokens, _AT_ONCE):
+        stop = min(start + _AT_ONCE, shard.num_tokens)
+        tokens = tape.tokens(np.array([start]), np.array([stop]))(0, 1)
+        for k in strays.among(tokens):
+            span = tape.spans(np.array([start + k]), np.array([start + k + 1]))
+            document = int(span.document[0])
+            yield strays.problem(
+                int(tokens[k]), corpus.where(document), document, int(span.start[0])
+            )
+    yield from strays.rest()
+    totals["documents"] += len(corpus)
+    totals["tokens"] += shard.num_tokens
+
+
+def _check_index(documents: Reader, num_tokens: int, path: str) -> None:
+    """Looking a document up checks its entries."""
+    starts = range(0, len(documents), _DOCUMENTS_AT_ONCE)
+    rows = (np.arange(start, min(start + _DOCUMENTS_AT_ONCE, len(documents))) for start in starts)
+    if (total := sum(int(documents.lengths(some).sum()) for some in rows)) != num_tokens:
+        raise DataError(
+            f"{path} is damaged: its documents have {total:,} tokens, but its data has"
+            f" {num_tokens:,}. Fetch it again."
+        )
+
+
+def _records(
+    path: str, format: str, vocab_size: int | None, totals: dict[str, int]
+) -> Iterator[Problem]:
+    strays = _Strays(path, vocab_size)
+    for number, (row, where) in enumerate(stream(path, format=format)._flow(0, None)):
+        totals["documents"] += 1
+        tokens = numbers(row.get("tokens", row.get("input_ids")))
+        if tokens is not None and tokens.dtype.kind in "iu":
+            totals["tokens"] += tokens.size
+            for k in strays.among(tokens.ravel()):
+                yield strays.problem(int(tokens.flat[k]), where(), number, k)
+    yield from strays.rest()
+
+
+class _Strays:
+    """The tokens of one file that are out of range. The first are listed, and the rest counted."""
+
+    def __init__(self, path: str, vocab_size: int | None) -> None:
+        self._path, self._size, self._count = path, vocab_size, 0
+
+    def among(self, tokens: Any) -> list[int]:
+        if self._size is None:
+            return []
+        places = np.flatnonzero((tokens < 0) | (tokens >= self._size))
+        room, self._count = max(_MOST_LISTED - self._count, 0), self._count + len(places)
+        return places[:room].tolist()
+
+    def problem(self, token: int, where: str, document: int, position: int) -> Problem:
+        message = (
+            f"The token {token} at position {position} of {where} is outside the vocabulary of"
+            f" {self._size}."
+        )
+        place = {"document": document, "position": position, "token": token}
+        return {"kind": "token", "path": self._path, **place, "message": message}
+
+    def rest(self) -> Iterator[Problem]:
+        if (more := self._count - _MOST_LISTED) > 0:
+            message = f"{self._path} has {more:,} more tokens outside the vocabulary."
+            yield {"kind": "token", "path": self._path, "more": more, "message": message}
