@@ -73,6 +73,15 @@ def rates(text: Path, tokenizer: str, rounds: int) -> dict:
     return found
 
 
+def ceiling(text: Path) -> float:
+    """The rate of the one process that reads and writes, with next to no tokenizing to do."""
+    with tempfile.TemporaryDirectory(dir=text.parent) as out:
+        command = [sys.executable, "-m", *_jaxdata(text, "bytes", out), "--workers=1"]
+        began = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        return TEXT_BYTES / 1e6 / (time.perf_counter() - began)
+
+
 def private_megabytes(text: Path, tokenizer: str) -> float:
     """The most that the job and its workers hold together."""
     with tempfile.TemporaryDirectory(dir=text.parent) as out:
@@ -95,6 +104,7 @@ def run(options, sharding) -> list:
         "Tokenizing, MB of text a second",
         rates(texts[TEXT_BYTES], tokenizer, min(options.rounds, 3)),
     )
+    show("Reading and writing alone, MB a second", {"jaxdata": [ceiling(texts[TEXT_BYTES])]})
     memory = {
         f"{size // 10**6} MB": [private_megabytes(path, tokenizer)] for size, path in texts.items()
     }

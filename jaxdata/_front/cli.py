@@ -137,7 +137,6 @@ def _tokenize(source: Source, options: argparse.Namespace) -> dict[str, Any]:
     if shards:
         raise DataError(f"{shards[0].path} holds tokens already. Name files of text.")
     step, meter = Tokenizing(options.tokenizer, options.field, options.eos), Meter(len(records))
-    step.tokenizer.documents([""], step.eos)  # A tokenizer that can't be built fails here.
 
     def items() -> Iterator[Item]:
         for meter.file, (format, path) in enumerate(records, 1):
