@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 from jaxdata._base.errors import DataError, MissingFileError
+from jaxdata._formats import token_files
 from jaxdata._formats.arrow.folders import saved_files
 from jaxdata._formats.kinds import (
     BINIDX,
@@ -16,7 +17,7 @@ from jaxdata._formats.kinds import (
     without_compression,
 )
 from jaxdata._formats.tokens import manifest as manifests
-from jaxdata._formats.tokens.binidx import PIECE, pair_of
+from jaxdata._formats.tokens.binidx import pair_of
 from jaxdata._formats.tokens.opening import UNPAIRED
 from jaxdata._storage.listing import (
     absolute,
@@ -29,7 +30,7 @@ from jaxdata._storage.listing import (
 
 Path = str | os.PathLike[str]
 Source = Path | Sequence[Path]
-# A format and an absolute path. A .bin goes by the name of its index, whether that exists or not.
+# A format and an absolute path.
 Found = tuple[str, str]
 
 # After a data file's extension, these mark data that can't be read, and so mustn't be passed over.
@@ -37,7 +38,6 @@ _UNREADABLE = {".gz", ".zst", ".bz2", ".xz", ".lz4", ".br", ".zip", ".7z"}
 _UNREADABLE |= {".part", ".partial", ".incomplete", ".crdownload"}
 # What Spark and the Hugging Face Hub keep beside their data.
 _NOTES = re.compile(r"_.*|dataset_infos?\.json")
-_SPLIT = re.compile(r"(?:^|[_.-])(train|val|valid|validation|test)(?:[_.-]|$)", re.I)
 
 
 def paths_of(source: Source) -> list[str]:
@@ -61,35 +61,23 @@ def shown(paths: Sequence[str]) -> str:
 
 def find_files(paths: Sequence[str], format: str | None) -> list[tuple[str, list[str]]]:
     """The files in the order of the dataset, in runs that each have one format."""
-    paths = [local_path(path) for path in paths]
-    named = set(map(_place, paths))
-    found = []
-    for path in paths:
-        # A listing of a folder names both files of a shard, and doesn't mean it twice.
-        pair = pair_of(path) if format in (None, BINIDX) else None
-        if not (pair and path == pair[1] and _place(pair[0]) in named):
-            found += _files_at(path, format)
+    paths = token_files.without_companions([local_path(path) for path in paths], format)
+    found = [each for path in paths for each in _files_at(path, format)]
     return [(name, [path for _, path in run]) for name, run in groupby(found, lambda each: each[0])]
-
-
-def _place(path: str) -> tuple[str, str]:
-    """The same for every spelling of a path, and only for those: `link/..` is not `.`."""
-    folder, name = os.path.split(path)
-    return os.path.realpath(folder), name
 
 
 def _files_at(path: str, format: str | None) -> list[Found]:
     if not path:
         raise MissingFileError("The source is an empty path. Use '.' for the current folder.")
     beside = [name for name in (path + ".idx", path + ".bin") if os.path.lexists(name)]
-    as_prefix = _shards(beside, format)
+    as_prefix = _tokens(token_files.shards(beside, format))
     if os.path.isdir(path):
         return _folder_or_prefix(path, as_prefix, format)
     if format in UNPAIRED and os.path.lexists(path):
         return [(TOKENS, absolute(path))]
     if format is None and not pair_of(path) and manifests.is_manifest(path):
         return [(TOKENS, absolute(path))]
-    if os.path.lexists(path) and (as_file := _shards([path], format)):
+    if os.path.lexists(path) and (as_file := _tokens(token_files.shards([path], format))):
         if as_prefix and not pair_of(path):
             return as_prefix
         if as_prefix:
@@ -108,7 +96,7 @@ def _files_at(path: str, format: str | None) -> list[Found]:
     if is_pattern(path):
         return _matching(path, format)
     if (pair := pair_of(path)) and any(map(os.path.lexists, pair)) and name in (None, BINIDX):
-        return _shards([path], format)
+        return _tokens(token_files.shards([path], format))
     looked = "" if pair or name not in (None, BINIDX) else f", nor {path}.idx"
     hint = "" if pair or name or not os.path.splitext(path)[1] else f" {SUPPORTED}"
     raise MissingFileError(f"There is no {path}{looked}. {_check_path(path)}{hint}")
@@ -116,13 +104,12 @@ def _files_at(path: str, format: str | None) -> list[Found]:
 
 def _folder_or_prefix(path: str, as_prefix: list[Found], format: str | None) -> list[Found]:
     # Megatron keeps its caches in a folder named like the prefix, so both often exist.
-    inside = _job_in(path, format) or _shards(files_in(path), format)
+    inside = _tokens(token_files.in_folder(path, format))
     if inside and as_prefix:
         raise DataError(
             f"{path} is both a folder of shards and the prefix of one. Write"
             f" '{path}{os.sep}' for the folder, or '{path}.idx' for the shard."
         )
-    _check_one_split(path, [file for _, file in inside])
     if found := inside or as_prefix or _records(_data_in(path, format), format, path):
         return found
     raise MissingFileError(
@@ -134,17 +121,8 @@ def _folder_or_prefix(path: str, as_prefix: list[Found], format: str | None) -> 
 
 def _matching(pattern: str, format: str | None) -> list[Found]:
     names = matches(pattern)
-    shards = names + matches(pattern + ".idx")
-    files = [
-        file for name in shards for file in (files_in(name) if os.path.isdir(name) else [name])
-    ]
-    # `*` may match the folders of several jobs, each of which lists its own shards.
-    jobs = {absolute(n): job for n in names if os.path.isdir(n) and (job := _job_in(n, format))}
-    inside = {os.path.realpath(name) for name in jobs}
-    files = [file for file in files if not inside or _place(file)[0] not in inside]
-    found = _shards(files, format) + [each for job in jobs.values() for each in job]
-    if found:
-        return sorted(set(found), key=lambda each: natural_key(each[1]))
+    if shards := token_files.matched(names + matches(pattern + ".idx"), format, pattern):
+        return _tokens(shards)
     files = [name for name in names if not os.path.isdir(name)]
     # `**` matches a folder and the files in it too, and the folder knows which of those are data.
     folders = {os.path.dirname(os.path.join(name, "")) for name in names if os.path.isdir(name)}
@@ -204,67 +182,8 @@ def _records(files: list[str], format: str | None, source: str) -> list[Found]:
     return found
 
 
-def _shards(paths: Iterable[str], format: str | None) -> list[Found]:
-    """Each shard that one of these files belongs to, once, in natural order."""
-    if format in FORMATS:
-        return []
-    paths, found = list(map(absolute, paths)), set()
-    if format not in UNPAIRED:
-        found = {pair[0] for path in paths if (pair := pair_of(_joined_name(path)))}
-        indexed = [index for index in found if os.path.lexists(index)]
-        for index in found.difference(indexed) if indexed else ():
-            # With dtype=, it would otherwise pass for bare tokens, and lose its documents.
-            raise MissingFileError(
-                f"{index} is missing, and its .bin can't be read without it, as that of"
-                f" {min(indexed)} is. Put the .idx and the .bin side by side, under one name."
-            )
-    if not found and format != BINIDX:
-        suffixes = UNPAIRED[format][0] if format else (".npy", ".ds")
-        found = {path for path in paths if path.lower().endswith(suffixes)}
-    return [(TOKENS, path) for path in sorted(found, key=natural_key)]
-
-
-def _joined_name(path: str) -> str:
-    """The name of the .bin that this is a piece of, if it is one."""
-    piece = PIECE.fullmatch(path)
-    if piece and os.path.lexists(piece[1] + ".idx") and not os.path.lexists(path[:-4] + ".idx"):
-        return piece[1] + ".bin"
-    return path
-
-
-def _job_in(folder: str, format: str | None) -> list[Found]:
-    """The manifest of a folder that `jaxdata tokenize` wrote."""
-    if format not in (None, BINIDX) or not (manifest := manifests.job_manifest(folder)):
-        return []
-    path = absolute(os.path.join(folder, manifests.NAME))
-    manifests.check_finished(manifest, path)
-    known = {file.path for entry in manifest.shards for file in entry.files}
-    for file in files_in(folder):
-        if pair_of(file) and os.path.basename(file) not in known:
-            raise DataError(
-                f"{file} isn't among the shards that {path} lists. Move it elsewhere, load that"
-                " manifest to leave it out, or take it in with a pattern that ends in *.idx."
-            )
-    return [(TOKENS, path)]
-
-
-def _check_one_split(folder: str, shards: list[str]) -> None:
-    """nanoGPT and llm.c keep their validation tokens beside those for training."""
-    splits = {}
-    for path in shards:
-        pair = pair_of(path)
-        if pair and os.path.lexists(pair[0]):
-            continue  # A folder of binidx is one corpus, whatever the names.
-        name = os.path.basename(pair[1] if pair else path)
-        stem, suffix = os.path.splitext(name)
-        if found := _SPLIT.search(stem):
-            before, after = "*" * (found.start() > 0), "*" * (found.end() < len(stem))
-            splits[found[1]] = os.path.join(folder, before + found[0] + after + suffix)
-    if len(splits) > 1:
-        raise DataError(
-            f"{folder} holds several splits. Load one of them:"
-            f" {', '.join(map(repr, sorted(splits.values())))}."
-        )
+def _tokens(paths: list[str]) -> list[Found]:
+    return [(TOKENS, path) for path in paths]
 
 
 def _check_path(path: str) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,6 +13,7 @@ from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Item
 from jaxdata._datasets.load import stream
 from jaxdata._datasets.tokenizing import Tokenizing
+from jaxdata._formats.tokens.manifest import NAME as MANIFEST
 from jaxdata._front import inspecting
 from jaxdata._front.inspecting import Source
 from jaxdata._front.job import run_job
@@ -19,15 +21,17 @@ from jaxdata._front.terminal import Meter, as_json, say, say_rows, say_table
 from jaxdata._front.verifying import verify
 from jaxdata._front.workers import WorkerError, local_workers, ray_workers
 from jaxdata._storage.cache import Cache
-from jaxdata._storage.listing import absolute, local_path
+from jaxdata._storage.listing import absolute, is_pattern, local_path, would_match
 
 _TOKENIZER = "'bytes', a tokenizer.json, a SentencePiece model, an RWKV vocabulary or a Hub name"
+# The library's errors suggest arguments, which here are flags.
+_ARGUMENT = re.compile(r"(?<= )(dtype|format|field)=(?:'(\w+)')?")
 _EXIT_CODES = "Exit codes: 0 done, 1 bad data or a failed job, 2 a bad argument, 130 interrupted."
 
 
-def _number(least: int, text: str) -> int:
-    if not text.isdecimal() or int(text) < least:
-        raise argparse.ArgumentTypeError(f"{text!r} isn't a whole number of at least {least}")
+def _number(least: int, text: str, most: int = 2**62) -> int:
+    if not text.isdecimal() or not least <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} isn't a whole number from {least} to {most}")
     return int(text)
 
 
@@ -61,7 +65,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", required=True, metavar="DIR", help="a new or empty folder")
     add("--field", default="text", help="the field that has the text (default: text)")
     add("--eos", type=_end_token, default=..., metavar="ID", help="the end token, or 'none'")
-    add("--workers", type=positive, metavar="N", help="default: one for each core")
+    add(
+        "--workers",
+        type=partial(positive, most=2**16),
+        metavar="N",
+        help="default: one for each core",
+    )
     add("--ray", metavar="ADDRESS", help="tokenize on this Ray cluster")
     add("--shard-size", type=positive, default=2**32, metavar="BYTES", help="most text in a shard")
     command("info", "Show the format, the counts and the lengths of the documents.")
@@ -96,6 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message, status = f"{place}: {error.strerror or error}. Put that right, and rerun.", 1
     except (ValueError, TypeError) as error:
         message, status = str(error), 2
+    message = _ARGUMENT.sub(lambda found: f"--{found[1]} {found[2] or ''}".strip(), message)
     say(f"jaxdata: {message}", sys.stderr)
     if options.json:
         print(as_json({"ok": False, "error": message}))
@@ -133,6 +143,13 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _tokenize(source: Source, options: argparse.Namespace) -> dict[str, Any]:
+    out = absolute(local_path(options.out))
+    for pattern in filter(is_pattern, source.paths):
+        written = (
+            os.path.join(out, name) for name in (MANIFEST, "tokenizer.json", "shard_00000.idx")
+        )
+        if any(would_match(pattern, path) for path in (out, *written)):
+            raise ValueError(f"A rerun would find {out} in {pattern}. Put --out somewhere else.")
     shards, records = source.files()
     if shards:
         raise DataError(f"{shards[0].path} holds tokens already. Name files of text.")
@@ -148,7 +165,6 @@ def _tokenize(source: Source, options: argparse.Namespace) -> dict[str, Any]:
     workers = partial(local_workers, count=options.workers or cores)
     if options.ray:
         workers = partial(ray_workers, address=options.ray, most=options.workers)
-    out = absolute(local_path(options.out))
     manifest, tally = run_job(items(), step, out, options.shard_size, workers, meter)
     meter(tally, last=True)
     return {

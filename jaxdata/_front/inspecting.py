@@ -149,7 +149,8 @@ def index(source: Source, out: str, named: str | None, checksums: bool) -> dict[
     vocabulary = one_vocabulary(known)
     entries = []
     for each in shards:
-        shard, marks = each.open(), each.entry or each.options
+        given_here = (each.options.eos, each.options.bos) != (None, None)
+        shard, marks = each.open(), each.entry if each.entry and not given_here else each.options
         folder = os.path.dirname(out)
         entries.append(manifests.entry_for(shard, folder, checksums, eos=marks.eos, bos=marks.bos))
     ends = {each.manifest.eos if each.manifest else each.options.eos for each in shards}

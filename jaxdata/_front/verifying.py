@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Reader
-from jaxdata._base.values import numbers
+from jaxdata._base.values import holds_numbers, numbers
 from jaxdata._datasets.corpus import Corpus
 from jaxdata._datasets.load import stream
 from jaxdata._formats.tokens.manifest import checksum
@@ -45,7 +45,7 @@ def _shard(listed: Listed, vocab_size: int | None, totals: dict[str, int]) -> It
             if (found := checksum(file)) != stored.sha256:
                 message = (
                     f"{path} has the checksum {found[:16]}..., but {listed.manifest_path} records"
-                    f" {stored.sha256[:16]}.... Fetch the file again."
+                    f" {stored.sha256[:16]}.... Fetch it again, or delete it and rerun its job."
                 )
                 yield {"kind": "checksum", "path": path, "message": message}
     shard = listed.open()
@@ -85,8 +85,12 @@ def _records(
     strays = _Strays(path, vocab_size)
     for number, (row, where) in enumerate(stream(path, format=format)._flow(0, None)):
         totals["documents"] += 1
-        tokens = numbers(row.get("tokens", row.get("input_ids")))
-        if tokens is not None and tokens.dtype.kind in "iu":
+        value = row.get("tokens", row.get("input_ids"))
+        tokens = numbers(value)
+        if holds_numbers(value) and (tokens is None or tokens.dtype.kind not in "iu"):
+            message = f"The tokens of {where()} aren't all integers: {value!r:.60}."
+            yield {"kind": "token", "path": path, "document": number, "message": message}
+        elif tokens is not None:
             totals["tokens"] += tokens.size
             for k in strays.among(tokens.ravel()):
                 yield strays.problem(int(tokens.flat[k]), where(), number, k)

@@ -21,7 +21,7 @@ from jaxdata._order.passes import Place
 # tokens, so many steps are prepared at once: as many as take about this much processor time.
 # That bounds the delay and the memory for any kind of data, and never changes a batch.
 _SECONDS_AT_ONCE = 0.04
-_MOST_STEPS_AT_ONCE = 256
+_MOST_STEPS_AT_ONCE, _MOST_ROWS_AT_ONCE = 256, 2**14
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,13 @@ class Assembler:
         with suppress(Exception):
             self._prepared.update(self._prepare(range(first, self._next)))
         growth = min(2.0, _SECONDS_AT_ONCE / max(time.thread_time() - began, 1e-6))
-        self._rows_at_once = int(growth * (order.position(self._next) - order.position(first)))
+        rows = order.position(self._next) - order.position(first)
+        # Only this process's rows cost memory.
+        most = _MOST_ROWS_AT_ONCE * self._global_rows_a_row()
+        self._rows_at_once = min(int(growth * rows), most)
+
+    def _global_rows_a_row(self) -> int:
+        return self._stage[0] // max(len(self._stage[1].share.slots), 1) if self._stage else 1
 
     def _prepare(self, steps: range) -> dict[int, Callable[[], Batch]]:
         batches, order = self._batches, self._batches.order

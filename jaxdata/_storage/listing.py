@@ -1,5 +1,6 @@
 """Paths, folders and patterns, in an order that is the same on every machine."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -22,6 +23,19 @@ def is_pattern(path: str) -> bool:
 def matches(pattern: str) -> list[str]:
     """What a pattern matches, in no order. `**` reaches into subfolders."""
     return glob.glob(pattern, recursive=True)
+
+
+def would_match(pattern: str, path: str) -> bool:
+    """Whether a pattern would match a path if that existed."""
+
+    def fits(parts: list[str], names: list[str]) -> bool:
+        if parts[:1] == ["**"]:
+            return any(fits(parts[1:], names[k:]) for k in range(len(names) + 1))
+        if not parts or not names:
+            return parts == names
+        return fnmatch.fnmatchcase(names[0], parts[0]) and fits(parts[1:], names[1:])
+
+    return fits(*(os.path.abspath(local_path(each)).split(os.sep) for each in (pattern, path)))
 
 
 def files_in(folder: str) -> list[str]:

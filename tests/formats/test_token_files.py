@@ -215,6 +215,7 @@ def test_a_lost_index_or_piece_is_not_taken_for_another_format(tmp_path):
     [
         (["web_val_000000", "web_train_000001", "web_train_000002"], ["*_train_*", "*_val_*"]),
         (["val", "train"], ["train", "val"]),
+        (["test_set_val0", "test_set_train0"], ["*_train*", "*_val*"]),
     ],
 )
 def test_a_folder_of_splits_is_refused_with_paths_that_work(tmp_path, names, patterns):
@@ -266,3 +267,24 @@ def test_every_token_file_that_other_projects_wrote(samples):
             assert np.concatenate(data.read()["loss_mask"]).sum() == truth["loss_true"]
     masks = jd.load(samples / "peer-written/fast-llm/v3_spans").read()["loss_mask"]
     assert {tuple(np.flatnonzero(~each)) for each in masks} == {(0, 1, 2)}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_listing_of_a_shards_files_opens_it_once(tmp_path, case):
+    options = written(tmp_path, case)
+    for source in sorted(tmp_path.iterdir()), tmp_path / "*", tmp_path / "**":
+        assert tokens_of(jd.load(source, **options)) == DOCUMENTS
+
+
+def test_no_file_of_a_folder_hides_another(tmp_path):
+    (tmp_path / "a.bin").write_bytes(llmc([1]))
+    np.save(tmp_path / "b.npy", [2])
+    assert tokens_of(jd.load(tmp_path)) == tokens_of(jd.load(tmp_path / "*")) == [[1], [2]]
+    for name, format in ("a.bin", "raw"), ("b.npy", "olmo"):
+        with pytest.raises(jd.DataError, match="has a header"):
+            jd.load(tmp_path / name, format=format, dtype="uint16")
+    oracle.write_jsonl(tmp_path / "c.jsonl", [{"text": "x"}])
+    for source in tmp_path, tmp_path / "*":
+        with pytest.raises(jd.DataError, match="several formats"):
+            jd.load(source)
+    assert list(jd.load(tmp_path, format="jsonl")) == [{"text": "x"}]

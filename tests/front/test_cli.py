@@ -142,3 +142,17 @@ def test_exit_codes_with_no_traceback_and_no_jax(tmp_path, arguments, status, me
     printed = "".join(processes.finish(job, status))
     assert message in printed
     assert "Traceback" not in printed
+
+
+def test_verify_goes_on_past_a_lost_index_and_minds_what_isnt_an_integer(tmp_path, capsys):
+    (tmp_path / "d/a.idx").unlink()
+    oracle.write_jsonl("a.jsonl", [{"tokens": [1, None]}, {"tokens": []}, {"tokens": [1.5]}])
+    problems = run(capsys, "verify", "d", "a.jsonl", "--vocab-size=2", status=1)["problems"]
+    assert [each["kind"] for each in problems] == ["damaged", *["token"] * 103]
+
+
+def test_a_separator_can_be_given_later(tmp_path, capsys):
+    written(tmp_path / "r", "raw")
+    assert "--dtype uint16" in run(capsys, "info", "r", status=1)["error"]
+    run(capsys, "index", "r", "--dtype=uint16", "--out=m.json")
+    assert oracle.tokens_of(jd.load("m.json", eos=1)) == DOCUMENTS

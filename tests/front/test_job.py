@@ -211,3 +211,30 @@ def test_on_ray_with_a_worker_killed(tmp_path, gpt2, capsys):
             cluster.communicate("\n", timeout=60)
     run(capsys, *command(source, tmp_path / "here", gpt2))
     assert contents(tmp_path / "ray") == contents(tmp_path / "here")
+
+
+def test_a_listing_of_the_folder_gives_each_row_once(source, tmp_path, gpt2, capsys):
+    out = tmp_path / "out"
+    source.write_text("".join(source.read_text().splitlines(True)[:900]))
+    run(capsys, *command(source, out, gpt2))
+    for each in sorted(out.iterdir()), out / "*", out / "*.idx", tmp_path / "o*/*.json":
+        assert len(jd.load(each)) == 900
+    for path in out.glob("shard_00001.*"):
+        path.unlink()
+    with pytest.raises(FileNotFoundError, match="shard_00001"):
+        jd.load(out / "*")
+    assert "A rerun would find" in run(capsys, *command(tmp_path / "**", out), status=2)["error"]
+
+
+def test_a_rerun_mends_a_cut_shard_and_refuses_a_changed_one(source, tmp_path, whole, capsys):
+    path, arguments = tmp_path / "whole/shard_00001.bin", command(source, tmp_path / "whole")
+    path.write_bytes(whole[path.name][:100])
+    run(capsys, *arguments)
+    assert contents(tmp_path / "whole") == whole
+    path.write_bytes(changed := b"\1\1" + whole[path.name][2:])
+    assert "isn't what this job writes" in run(capsys, *arguments, status=1)["error"]
+    assert path.read_bytes() == changed
+    run(capsys, *command(source, tmp_path / "begun"), "--field=txt", status=1)
+    jd.write(tmp_path / "begun/shard_00000", [[9]])
+    run(capsys, *command(source, tmp_path / "begun"), status=1)
+    assert (tmp_path / "begun/shard_00000.bin").read_bytes() == b"\x09\0"

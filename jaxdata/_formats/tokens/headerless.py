@@ -35,7 +35,7 @@ def open_llmc(file: File, options: Options) -> Shard:
     if magic not in _LLMC or version != _LLMC[magic][0]:
         raise DataError(
             f"{file.path} begins with {magic} and {version}, which aren't a magic and a version of"
-            " llm.c's. If it has no header, pass format='raw' and dtype=."
+            " llm.c's. Check the format, or fetch the file again."
         )
     dtype = np.dtype(_LLMC[magic][1])
     check_size(file, _LLMC_HEADER + count * dtype.itemsize, "its header")
@@ -49,6 +49,8 @@ def open_raw(file: File, options: Options) -> Shard:
 
 
 def given_dtype(file: File, dtype: np.dtype[Any] | None) -> np.dtype[Any]:
+    if is_llmc(file) or file.read(0, len(NPY_MAGIC)) == NPY_MAGIC:
+        raise DataError(f"{file.path} has a header, which isn't tokens. Load it without format=.")
     if dtype is None:
         raise DataError(
             f"{file.path} has no header, so it doesn't record the width of its tokens. Pass the"

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -100,6 +100,8 @@ class Listed:
                 f"{shard.path} has {what(*found)}, but {self.manifest_path} records"
                 f" {what(*pinned)}. {mend}"
             )
+        if entry.format in UNPAIRED and (self.options.eos, self.options.bos) != (None, None):
+            return _open(self.path, entry.format, replace(self.options, dtype=options.dtype))
         return shard
 
 
@@ -134,10 +136,12 @@ def _open(path: str, format: str | None, options: Options) -> Shard:
     if (pair := pair_of(path)) is None:
         suffix = os.path.splitext(path)[1].lower()
         return _open(path, "datatrove" if suffix == ".ds" else "npy", options)
-    if format is None and not os.path.lexists(pair[0]):
+    if format is None and not os.path.lexists(pair[0]) and os.path.lexists(pair[1]):
         file = open_file(pair[1])
         if is_llmc(file):
             return open_llmc(file, options)
+        if path == pair[0]:
+            return open_binidx(*pair, options)
         if options.dtype is None:
             raise MissingFileError(
                 f"{pair[0]} is missing, and {pair[1]} can't be read without it. Put the .idx and"
