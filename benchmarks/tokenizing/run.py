@@ -102,7 +102,7 @@ def run(options, sharding) -> list:
     texts = {size: text_folder(options.folder, size) for size in (TEXT_BYTES // 10, TEXT_BYTES)}
     found = show(
         "Tokenizing, MB of text a second",
-        rates(texts[TEXT_BYTES], tokenizer, min(options.rounds, 3)),
+        rates(texts[TEXT_BYTES], tokenizer, min(options.rounds, 2)),
     )
     show("Reading and writing alone, MB a second", {"jaxdata": [ceiling(texts[TEXT_BYTES])]})
     memory = {

@@ -165,3 +165,20 @@ def test_forked_and_spawned_children_get_the_same_rows_without_jax(shard):
             print("jax" in sys.modules)
     """
     assert processes.run(code, shard).splitlines() == ["1 2 3 4 5 6 7 8 9"] * 2 + ["7", "False"]
+
+
+def test_closing_stops_a_slow_function_between_rows():
+    calls, under_way = [], threading.Event()
+
+    def slow(row):
+        if row["id"] >= 1000:
+            calls.append(row["id"])
+            under_way.set()
+            time.sleep(0.01)
+        return row
+
+    data = jd.Dataset.from_arrays({"id": np.arange(100_000)}).map(slow)
+    with jd.Loader(data, 10_000).iter():
+        under_way.wait(60)
+    assert 0 < len(calls) < 9000
+    assert not any(thread.name == "jaxdata-prefetch" for thread in threading.enumerate())
