@@ -34,6 +34,17 @@ def touched(edges: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     return locate(edges, starts)[0], edges.searchsorted(stops, "left")
 
 
+def cut_at(edges: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """Cuts non-empty ranges where runs end. Gives each piece's range, run, start and stop in it."""
+    first, after = touched(edges, starts, stops)
+    counts = after - first
+    ranges, runs = np.arange(len(starts)).repeat(counts), expand(first, counts)
+    starts = np.maximum(starts[ranges] - edges[runs], 0)
+    stops = np.minimum(stops[ranges], edges[runs + 1]) - edges[runs]
+    filled = starts < stops
+    return ranges[filled], runs[filled], starts[filled], stops[filled]
+
+
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     """Each distinct label, with the places that have it in ascending order."""
     if len(labels):

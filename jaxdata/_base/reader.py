@@ -125,3 +125,19 @@ class Reader(ABC):
     def tape(self) -> Tape | None:
         """The documents as a tape, if their offsets are stored and need no pass to find."""
         return None
+
+
+class RowForRow(Reader):
+    """Row i comes from row i of `source`. Unless a subclass has its own `prepare`, unchanged."""
+
+    def __init__(self, source: Reader) -> None:
+        self._source = source
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def prepare(self, request: Request) -> Fetch:
+        return self._source.prepare(request)
+
+    def where(self, row: int) -> str:
+        return self._source.where(row)

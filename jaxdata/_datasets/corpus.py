@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxdata._base.arrays import Ints, edges_of, expand, locate, spread, touched
+from jaxdata._base.arrays import Ints, cut_at, edges_of, locate, spread
 from jaxdata._base.reader import Fetch, Field, Reader, Request, Tape
 from jaxdata._base.spans import RowSpans, Spans
 from jaxdata._base.tokens import Runs, grouped, separately
@@ -76,12 +76,12 @@ class Corpus(Reader):
         return int((self._token_edges[which] + starts)[0])
 
     def tokens_between(self, starts: Ints, stops: Ints) -> Runs:
-        ranges, which, begins, ends = self._by_shard(starts, stops)
+        ranges, which, begins, ends = cut_at(self._token_edges, starts, stops)
         return grouped(self._shards.tokens(which, begins, ends - begins), ranges, len(starts))
 
     def documents_between(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """For each document that a range touches: the range, and its number, offset and length."""
-        ranges, which, *within = self._by_shard(starts, stops)
+        ranges, which, *within = cut_at(self._token_edges, starts, stops)
         counts, documents, begins, ends = self._shards.documents_in(which, *within)
         which = which.repeat(counts)
         documents = documents + self._document_edges[which]
@@ -107,17 +107,6 @@ class Corpus(Reader):
         which, documents = locate(self._document_edges, rows)
         starts, stops = self._shards.extents(which, documents)
         return which, starts, stops
-
-    def _by_shard(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-        """Cuts ranges where shards end. Gives each piece's range, shard, start and stop in it."""
-        edges = self._token_edges
-        first, after = touched(edges, starts, stops)
-        counts = after - first
-        ranges, which = np.arange(len(starts)).repeat(counts), expand(first, counts)
-        starts = np.maximum(starts[ranges] - edges[which], 0)
-        stops = np.minimum(stops[ranges], edges[which + 1]) - edges[which]
-        filled = starts < stops
-        return ranges[filled], which[filled], starts[filled], stops[filled]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jaxdata._base.arguments import nearest
 from jaxdata._base.arrays import Array, Ints, edges_of, expand
 from jaxdata._base.columns import values_of
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Fetch, Reader, Request
+from jaxdata._base.reader import Fetch, Reader, Request, RowForRow
 from jaxdata._base.spans import Spans
 from jaxdata._base.tokens import Runs, check_fit
 from jaxdata._base.values import Row, numbers
@@ -19,26 +19,17 @@ from jaxdata._datasets.walking import chunks
 _FIELDS = ("tokens", "loss_mask")
 
 
-class Documents(Reader):
+class Documents(RowForRow):
     """Reads every row once, for its length. Reading any of a document's tokens reads it whole."""
 
     def __init__(self, source: Reader) -> None:
-        self._source, self.masked = source, False
+        super().__init__(source)
         lengths = array("q")
         for _, rows in chunks(source, fields=_FIELDS):
             for row in rows:
                 lengths.append(len(self._parts(row, len(lengths))[0]))
                 self.masked |= "loss_mask" in row
         self._lengths = np.frombuffer(lengths, np.int64)
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def prepare(self, request: Request) -> Fetch:
-        return self._source.prepare(request)
-
-    def where(self, row: int) -> str:
-        return self._source.where(row)
 
     def lengths(self, rows: Ints) -> Ints:
         return self._lengths[rows]

@@ -9,25 +9,14 @@ import numpy as np
 
 from jaxdata._base.columns import Chunk, values_of
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, only
+from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, RowForRow, only
 from jaxdata._base.values import Row
 from jaxdata._datasets.functions import Function, mapped_columns, mapped_row
 from jaxdata._datasets.tokenizing import Tokenizing
 from jaxdata._order.hashing import row_keys
 
 
-class _RowForRow(Reader):
-    def __init__(self, source: Reader) -> None:
-        self._source = source
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def where(self, row: int) -> str:
-        return self._source.where(row)
-
-
-class Mapped(_RowForRow):
+class Mapped(RowForRow):
     """With a `seed`, the function is given a generator too."""
 
     def __init__(self, source: Reader, function: Function, seed: int | None = None) -> None:
@@ -56,7 +45,7 @@ class Mapped(_RowForRow):
         return fetch
 
 
-class BatchMapped(_RowForRow):
+class BatchMapped(RowForRow):
     def __init__(self, source: Reader, function: Function) -> None:
         super().__init__(source)
         self._function = function
@@ -78,7 +67,7 @@ class BatchMapped(_RowForRow):
         return fetch
 
 
-class Tokenized(_RowForRow):
+class Tokenized(RowForRow):
     def __init__(self, source: Reader, step: Tokenizing) -> None:
         super().__init__(source)
         self._step = step
@@ -101,7 +90,7 @@ class Tokenized(_RowForRow):
         return fetch
 
 
-class Renamed(_RowForRow):
+class Renamed(RowForRow):
     """Fields under new names. One whose new name is None is left out."""
 
     def __init__(self, source: Reader, names: Mapping[str, str | None]) -> None:
@@ -142,7 +131,7 @@ class Renamed(_RowForRow):
         return out
 
 
-class Enumerated(_RowForRow):
+class Enumerated(RowForRow):
     def __init__(self, source: Reader, field: str) -> None:
         super().__init__(source)
         self._field = field
@@ -176,7 +165,7 @@ class Enumerated(_RowForRow):
         return None if self._field in (tokens, mask) else self._source.documents(tokens, mask)
 
 
-class Zipped(_RowForRow):
+class Zipped(RowForRow):
     def __init__(self, parts: Mapping[str, Reader]) -> None:
         super().__init__(next(iter(parts.values())))
         self._parts = parts

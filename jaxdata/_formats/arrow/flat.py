@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxdata._base.arrays import Array, Ints, edges_of, locate
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Allocate, Fetch, Reader, Request
+from jaxdata._base.reader import Allocate, Reader, RowForRow
 from jaxdata._base.spans import Spans
 from jaxdata._base.tokens import Runs, grouped
 from jaxdata._formats.arrow.decoding import cut_into
@@ -58,25 +58,17 @@ def flat_rows(
     return fetch
 
 
-class TokenColumn(Reader):
+class TokenColumn(RowForRow):
     """A column of lists of integers, with no nulls, as documents."""
 
     def __init__(self, table: Reader, flat: Flat, stored: Sequence[StoredColumn]) -> None:
-        self._table, self._flat = table, flat
+        super().__init__(table)
+        self._flat = flat
         self._files = [column.file for column in stored]
         counts = [np.diff(column.edges) for column in stored]
         self._edges = edges_of(np.concatenate(counts))
         self._which = np.arange(len(stored)).repeat([len(each) for each in counts])
         self._places = np.concatenate([c.places for c in stored if c.places is not None])
-
-    def __len__(self) -> int:
-        return len(self._table)
-
-    def prepare(self, request: Request) -> Fetch:
-        return self._table.prepare(request)
-
-    def where(self, row: int) -> str:
-        return self._table.where(row)
 
     def lengths(self, rows: Ints) -> Ints:
         return self._find(rows)[2] * (*self._flat.item_shape, 1)[0]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxdata._base.arrays import Array, Ints, edges_of, expand, touched
+from jaxdata._base.arrays import Array, Ints, cut_at, edges_of
 from jaxdata._base.tokens import Runs, grouped, interleaved
 from jaxdata._base.values import common_dtype
 from jaxdata._formats.tokens.index import Index, index_table
@@ -80,18 +80,9 @@ class Shards:
         owners = np.flatnonzero(sizes)
         pieces, starts, counts = self._first_pieces[which[owners]], offsets[owners], sizes[owners]
         if len(self._pieces) > len(self._indexes):
-            edges = self._piece_edges
-            starts = edges[pieces] + starts
-            first, after = touched(edges, starts, starts + counts)
-            ranges, pieces = (
-                np.arange(len(owners)).repeat(after - first),
-                expand(first, after - first),
-            )
-            stops = np.minimum((starts + counts)[ranges], edges[pieces + 1]) - edges[pieces]
-            starts = np.maximum(starts[ranges] - edges[pieces], 0)
-            filled = starts < stops
-            owners, pieces = owners[ranges][filled], pieces[filled]
-            starts, counts = starts[filled], (stops - starts)[filled]
+            starts = self._piece_edges[pieces] + starts
+            ranges, pieces, starts, stops = cut_at(self._piece_edges, starts, starts + counts)
+            owners, counts = owners[ranges], stops - starts
         return grouped(Ranges(self._pieces, pieces, starts, counts).read, owners, len(which))
 
     def _look_up(
