@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.report import count_misses
 
-SUITES = ["tokens", "records", "tokenizing"]
+SUITES = ["tokens", "recipes", "records", "tokenizing"]
 
 
 def main() -> int:

@@ -19,5 +19,5 @@ def count_misses(results: list) -> int:
     for name, value, sign, target in results:
         met = value >= target if sign == ">=" else value <= target
         missed += not met
-        print(f"{name:56} {value:6.1f}  target {sign} {target:<4} {'met' if met else 'MISSED'}")
+        print(f"{name:56} {value:7.2f}  target {sign} {target:<4} {'met' if met else 'MISSED'}")
     return missed

@@ -1,19 +1,22 @@
 """Token shards and records to sharded `jax.Array`s, in an order that resumes on any topology."""
 
 from jaxdata._base.errors import DataError, StateError
+from jaxdata._datasets.blends import megatron
 from jaxdata._datasets.combine import concat, zip
 from jaxdata._datasets.dataset import Dataset
 from jaxdata._datasets.load import load, stream
+from jaxdata._datasets.mixing import mix
 from jaxdata._datasets.stream import Stream
+from jaxdata._datasets.trainers import maxtext
 from jaxdata._formats.tokens.writer import write
 from jaxdata._front.config import from_config
 from jaxdata._loading.iterator import Progress
 from jaxdata._loading.loader import Loader
 from jaxdata._loading.placement import Host
-from jaxdata._loading.strategies import BatchStrategy, FixedSize
+from jaxdata._loading.strategies import BatchStrategy, FixedSize, rows_before
 from jaxdata._storage.cache import Cache
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BatchStrategy",
@@ -29,6 +32,10 @@ __all__ = [
     "concat",
     "from_config",
     "load",
+    "maxtext",
+    "megatron",
+    "mix",
+    "rows_before",
     "stream",
     "write",
     "zip",

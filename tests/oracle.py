@@ -120,3 +120,29 @@ def column(batches, name="id"):
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def laid_out(documents, rows, seq_len, left=False, carry=()):
+    """The fields of rows of (document, first token) pieces, worked out a token at a time."""
+    columns = {name: [] for name in (*FIELDS, *carry)}
+    for pieces in rows:
+        cells = []
+        for segment, (number, start) in enumerate(pieces, 1):
+            document = documents[number]
+            tokens, count = document["tokens"], len(document["tokens"])
+            mask = document.get("loss_mask", [True] * count)
+            for i in range(start, min(start + seq_len, count)):
+                target, learned = (tokens[i + 1], mask[i + 1]) if i + 1 < count else (0, False)
+                more = [np.broadcast_to(document[name], count)[i] for name in carry]
+                cells.append((tokens[i], target, segment, i - start, learned, *more))
+        padding = [(0,) * len(columns)] * (seq_len - len(cells))
+        cells = padding + cells if left else cells + padding
+        for name, values in zip(columns, zip(*cells, strict=True), strict=True):
+            columns[name].append(values)
+    dtypes = dict.fromkeys(FIELDS, np.int32) | {"loss_mask": bool}
+    return {n: np.array(rows, dtypes.get(n)).reshape(-1, seq_len) for n, rows in columns.items()}
+
+
+def stacked(rows):
+    rows = list(rows)
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}

@@ -26,7 +26,7 @@ def _proc(file: str, key: str) -> int:
         return next(int(line.split()[1]) for line in lines if line.startswith(key + ":"))
 
 
-def _rate(batches, seconds: float) -> float:
+def rate(batches, seconds: float) -> float:
     """Million tokens a second, counting a batch once it is ready on the devices."""
     began, count = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - began) < seconds:
@@ -62,8 +62,8 @@ def cached_rates(corpus: Corpus, fields, sharding, rounds: int, seconds: float) 
         corpus.warm()
         with closing(side(corpus, fields, sharding, seed)) as batches:
             next(batches)  # Starts any workers.
-            _rate(batches, seconds / 2)  # Maps the pages, and drains what was prefetched.
-            rates[name].append(_rate(batches, seconds))
+            rate(batches, seconds / 2)  # Maps the pages, and drains what was prefetched.
+            rates[name].append(rate(batches, seconds))
     return rates
 
 
@@ -107,8 +107,8 @@ def other_input_rates(corpus: Corpus, sharding, rounds: int, seconds: float) -> 
         for each in corpus, *shards:
             each.warm()
         with sides.jaxdata_loader(documents, TWO_FIELDS, sharding).iter() as batches:
-            _rate(batches, seconds / 2)
-            rates[name].append(_rate(batches, seconds))
+            rate(batches, seconds / 2)
+            rates[name].append(rate(batches, seconds))
     return rates
 
 

@@ -1,8 +1,11 @@
 """Checks of the arguments that users pass."""
 
 import difflib
+import math
 import operator
 from collections.abc import Iterable
+from fractions import Fraction
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,15 @@ def integer(name: str, value: Any, least: int = 0, most: int = INT64_MAX) -> int
 
 def seed_value(seed: Any) -> int:
     return integer("seed", seed, most=2**64 - 1)
+
+
+def weight(name: str, value: Any) -> Fraction:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r:.60}.")
+    if not math.isfinite(value) or value < 0:
+        raise ValueError(f"{name} must be finite and not negative, but got {value!r}.")
+    # Through its text, so that 0.9 is nine tenths and not the nearest binary fraction.
+    return Fraction(str(value))
 
 
 def flag(name: str, value: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from jaxdata._base.arguments import field_names
 from jaxdata._datasets.dataset import Dataset
-from jaxdata._datasets.joined import Joined, joint_schema
+from jaxdata._datasets.joined import concatenated
 from jaxdata._datasets.mapped import Zipped
 from jaxdata._datasets.recipe import Recipe
 
@@ -16,9 +16,10 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
         raise TypeError("concat takes a list of datasets, as in jd.concat([a, b]).")
     if not parts:
         raise ValueError("concat needs at least one dataset, but the list is empty.")
-    readers = [part._reader for part in parts]
+    for part in parts:
+        part._check_finite("concat")
     recipe = Recipe("concat", (), "", tuple(part._recipe for part in parts))
-    return Dataset(Joined(readers, joint_schema(readers)), recipe)
+    return Dataset(concatenated([part._reader for part in parts]), recipe)
 
 
 def zip(datasets: Mapping[str, Dataset]) -> Dataset:
@@ -27,8 +28,8 @@ def zip(datasets: Mapping[str, Dataset]) -> Dataset:
         isinstance(each, Dataset) for each in datasets.values()
     ):
         raise TypeError("zip takes a dict of datasets, as in jd.zip({'chosen': a, 'rejected': b}).")
-    if len({len(each) for each in datasets.values()}) != 1:
-        found = ", ".join(f"{name!r} has {len(each):,} rows" for name, each in datasets.items())
+    if len({len(each._reader) for each in datasets.values()}) != 1:
+        found = ", ".join(f"{name!r} has {each._size_text} rows" for name, each in datasets.items())
         raise ValueError(f"zip needs datasets of one length, but {found or 'the dict is empty'}.")
     names = tuple(sorted(field_names(datasets)))
     recipe = Recipe("zip", names, "", tuple(datasets[name]._recipe for name in names))

@@ -22,7 +22,7 @@ class Corpus(Reader):
     schema: dict[str, Field]
 
     def __init__(self, shards: Shards) -> None:
-        self._shards = shards
+        self.shards = shards
         self._document_edges = edges_of(shards.num_documents)
         self._token_edges = edges_of(shards.num_tokens)
         self.masked, self.stores_tokens = shards.masked, not shards.masked
@@ -37,14 +37,14 @@ class Corpus(Reader):
         which, starts, stops = self._extents(request.rows)
         sizes, find = (
             stops - starts,
-            {"tokens": self._shards.tokens, "loss_mask": self._shards.masks},
+            {"tokens": self.shards.tokens, "loss_mask": self.shards.masks},
         )
         runs = {name: find[name](which, starts, sizes) for name in request.names(self.schema)}
         return lambda i, j, allocate: {n: separately(each, sizes, i, j) for n, each in runs.items()}
 
     def where(self, row: int) -> str:
         (which,), (document,) = locate(self._document_edges, np.array([row]))
-        return f"document {document:,} of {self._shards.paths[which]}"
+        return f"document {document:,} of {self.shards.paths[which]}"
 
     def lengths(self, rows: Ints) -> Ints:
         _, starts, stops = self._extents(rows)
@@ -52,11 +52,11 @@ class Corpus(Reader):
 
     def tokens(self, spans: Spans) -> Runs:
         which, starts, _ = self._extents(spans.document)
-        return self._shards.tokens(which, starts + spans.start, spans.sizes)
+        return self.shards.tokens(which, starts + spans.start, spans.sizes)
 
     def masks(self, spans: Spans) -> Runs:
         which, starts, _ = self._extents(spans.document)
-        return self._shards.masks(which, starts + spans.start, spans.sizes)
+        return self.shards.masks(which, starts + spans.start, spans.sizes)
 
     def documents(self, tokens: str, mask: str | None) -> Reader | None:
         if tokens != "tokens" or mask not in (None, "loss_mask"):
@@ -66,7 +66,7 @@ class Corpus(Reader):
         return documents
 
     def tape(self) -> Tape:
-        return _StoredTape(self, 0, 0, int(self._token_edges[-1]))
+        return StoredTape(self, 0, 0, int(self._token_edges[-1]))
 
     def offset_of(self, document: int) -> int:
         """The tokens before a document, which may be the one past the last."""
@@ -77,18 +77,18 @@ class Corpus(Reader):
 
     def tokens_between(self, starts: Ints, stops: Ints) -> Runs:
         ranges, which, begins, ends = cut_at(self._token_edges, starts, stops)
-        return grouped(self._shards.tokens(which, begins, ends - begins), ranges, len(starts))
+        return grouped(self.shards.tokens(which, begins, ends - begins), ranges, len(starts))
 
     def documents_between(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """For each document that a range touches: the range, and its number, offset and length."""
         ranges, which, *within = cut_at(self._token_edges, starts, stops)
-        counts, documents, begins, ends = self._shards.documents_in(which, *within)
+        counts, documents, begins, ends = self.shards.documents_in(which, *within)
         which = which.repeat(counts)
         documents = documents + self._document_edges[which]
         return ranges.repeat(counts), documents, begins + self._token_edges[which], ends - begins
 
     def counts(self) -> list[list[int]]:
-        return np.column_stack([self._shards.num_documents, self._shards.num_tokens]).tolist()
+        return np.column_stack([self.shards.num_documents, self.shards.num_tokens]).tolist()
 
     def sample(self) -> list[list[int]]:
         return self._sample
@@ -105,12 +105,12 @@ class Corpus(Reader):
 
     def _extents(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         which, documents = locate(self._document_edges, rows)
-        starts, stops = self._shards.extents(which, documents)
+        starts, stops = self.shards.extents(which, documents)
         return which, starts, stops
 
 
 @dataclass(frozen=True)
-class _StoredTape:
+class StoredTape:
     """Consecutive documents of a corpus."""
 
     corpus: Corpus
@@ -129,4 +129,4 @@ class _StoredTape:
 
     def slice(self, start: int, stop: int) -> Tape:
         begin, end = (self.corpus.offset_of(self.first_document + i) for i in (start, stop))
-        return _StoredTape(self.corpus, self.first_document + start, begin, end - begin)
+        return StoredTape(self.corpus, self.first_document + start, begin, end - begin)

@@ -13,25 +13,34 @@ import numpy as np
 from jaxdata._base.arguments import field_names, flag, function, seed_value
 from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.columns import columns_of, values_of
-from jaxdata._base.reader import Reader, Tape
+from jaxdata._base.reader import Field, Reader, Tape
 from jaxdata._base.values import Row
 from jaxdata._datasets import saving
-from jaxdata._datasets.documents import Documents
+from jaxdata._datasets.chat import Chat
+from jaxdata._datasets.documents import ComputedDocuments, Documents, stored_documents
 from jaxdata._datasets.indices import row_number, row_numbers
 from jaxdata._datasets.joined import Joined
-from jaxdata._datasets.mapped import BatchMapped, Enumerated, Mapped, Renamed, Tokenized
+from jaxdata._datasets.mapped import BatchMapped, Mapped, Numbered, Renamed, Tokenized
 from jaxdata._datasets.memory import Arrays, Foreign, Rows, row_copy
+from jaxdata._datasets.packed import Packed, Padded, PaddedWhenRead, pack_step, pad_step
 from jaxdata._datasets.recipe import Recipe, call_text, function_text
 from jaxdata._datasets.scans import check_fields, kept_rows
 from jaxdata._datasets.sums import LengthSums
-from jaxdata._datasets.tokenizing import Tokenizing
-from jaxdata._datasets.views import Slice, View
+from jaxdata._datasets.tokenizing import Encoding, Tokenizing
+from jaxdata._datasets.training import Carry
+from jaxdata._datasets.views import Slice, View, picked
 from jaxdata._datasets.walking import chunks
-from jaxdata._datasets.windows import Windows, window_arguments
+from jaxdata._datasets.windows import Windows, windows_step
+from jaxdata._order.passes import is_endless
 from jaxdata._order.permutation import Permutation
 from jaxdata._order.splits import split_edges
 
 Indices = slice | Sequence[int] | Array
+
+OWNS_ORDER = (
+    "A mixture owns its order, and shuffling it again would undo its shares, laps and stages. Leave"
+    " the shuffle out: jd.mix and jd.megatron shuffle by their own seed."
+)
 
 
 class Dataset:
@@ -45,6 +54,7 @@ class Dataset:
         self._recipe = recipe
         # After `with_row`: the dataset before the first such call, and the rows added since.
         self._grown: tuple[Dataset, Rows] | None = None
+        self._documents: Documents | None = None
 
     @staticmethod
     def from_rows(rows: Iterable[Mapping[str, Any]]) -> "Dataset":
@@ -76,29 +86,35 @@ class Dataset:
         return Dataset(reader, Recipe("from_source", (), text, files=reader))
 
     def __len__(self) -> int:
+        self._check_finite("len()")
         return len(self._reader)
+
+    def __bool__(self) -> bool:
+        return len(self._reader) > 0
 
     def __repr__(self) -> str:
         fields = f" ({', '.join(map(str, self._reader.schema))})" if self._reader.schema else ""
-        return f"<Dataset of {len(self):,} rows{fields}: {self._recipe}>"
+        return f"<Dataset of {self._size_text} rows{fields}: {self._recipe}>"
 
     @overload
     def __getitem__(self, index: Indices) -> "Dataset": ...  # type: ignore[overload-overlap]
     @overload
     def __getitem__(self, index: SupportsIndex) -> Row: ...
     def __getitem__(self, index: Any) -> "Dataset | Row":
+        self._check_from_start(index)
+        size = len(self._reader)
         if isinstance(index, slice):
-            rows = range(len(self))[index]
+            rows = range(size)[index]
             text = f"[{rows.start}:{rows.stop}{f':{rows.step}' * (rows.step != 1)}]"
             arguments = rows.start, len(rows), rows.step
             return self._then(Slice(self._reader, rows), "slice", arguments, text)
         if isinstance(index, tuple | bool):
             raise TypeError(f"ds[{index!r}] is unclear. Use ds[i] for a row, ds[[i, j]] for two.")
         if isinstance(index, SupportsIndex) and np.ndim(index) == 0:  # type: ignore[arg-type]
-            row = row_number(operator.index(index), len(self))
+            row = row_number(operator.index(index), size)
             return values_of(self._reader.read(np.array([row])), 1)[0]
-        picked = row_numbers(index, len(self))
-        return self._picked(picked, f"[<{len(picked):,} indices>]")
+        numbers = row_numbers(index, size)
+        return self._picked(numbers, f"[<{len(numbers):,} indices>]")
 
     def __iter__(self) -> Iterator[Row]:
         for _, rows in chunks(self._reader):
@@ -110,8 +126,11 @@ class Dataset:
         A ragged field is a list of arrays, and a nested one a dict of columns. A list has None for
         a row that lacks the field.
         """
-        rows = row_numbers(slice(None) if indices is None else indices, len(self))
-        return columns_of(self._reader.read(rows))
+        indices = slice(None) if indices is None else indices
+        if isinstance(indices, slice) and indices.stop is None:
+            self._check_finite("read")
+        self._check_from_start(indices)
+        return columns_of(self._reader.read(row_numbers(indices, len(self._reader))))
 
     @property
     def num_tokens(self) -> int:
@@ -123,6 +142,7 @@ class Dataset:
 
     def with_row(self, row: Mapping[str, Any]) -> "Dataset":
         """These rows and a copy of one more."""
+        self._check_finite("with_row")
         row, schema = row_copy(row, "the one given"), self._reader.schema
         if schema and row.keys() != schema.keys():
             raise ValueError(f"The row has {list(row)}, but the others have {list(schema)}.")
@@ -161,7 +181,9 @@ class Dataset:
 
     def enumerate(self, field: str = "index") -> "Dataset":
         """Adds each row's number in this dataset, which stays with it through later steps."""
-        reader = Enumerated(self._reader, *field_names([field]))
+        reader = Numbered(
+            self._reader, field_names([field])[0], Field(np.dtype(np.int64), ()), np.array
+        )
         return self._then(reader, "enumerate", (field,), call_text("enumerate", [field]))
 
     def map(self, fn: Callable[[Any], Any], *, batched: bool = False) -> "Dataset":
@@ -202,8 +224,19 @@ class Dataset:
             field: The field that has the text.
             eos: The id that ends each document, or None. The default is the tokenizer's own.
         """
-        step = Tokenizing(tokenizer, field, eos)
-        return Dataset(Tokenized(self._reader, step), step.recipe(self._recipe))
+        return self._encoded(Tokenizing(tokenizer, field, eos))
+
+    def chat(self, tokenizer: Any, *, template: str | os.PathLike[str] | None = None) -> "Dataset":
+        """Makes each conversation a document, whose `loss_mask` is true for the assistant's tokens.
+
+        A row has `messages`, ShareGPT's `conversations`, Alpaca's `instruction` and `output`, or
+        `prompt` and `completion`. Only its numbers stay.
+
+        Args:
+            tokenizer: As for `tokenize`.
+            template: A Jinja chat template, or its file. The default is the model's own.
+        """
+        return self._encoded(Chat(tokenizer, template))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the rows as Arrow, which `jd.load(path)` maps.
@@ -211,6 +244,7 @@ class Dataset:
         `path` is a folder, or a file that ends in `.arrow`. The file appears only once it is
         complete, and replaces one that an earlier `save` wrote there.
         """
+        self._check_finite("save")
         saving.save(self._reader, path)
 
     def shuffle(self, seed: int) -> "Dataset":
@@ -231,6 +265,7 @@ class Dataset:
                 as in `[969, 30, 1]`.
             seed: Deals the rows out at random. Without it, each part is a run of consecutive rows.
         """
+        self._check_finite("split")
         seed = None if seed is None else seed_value(seed)
         source = self._reader if seed is None else self._permuted("split", seed)
         text = f".split({shares}{'' if seed is None else f', seed={seed}'})"
@@ -240,7 +275,12 @@ class Dataset:
         )
 
     def windows(
-        self, seq_len: int, *, boundaries: bool = True, tail: Literal["drop", "pad"] = "drop"
+        self,
+        seq_len: int,
+        *,
+        boundaries: bool = True,
+        tail: Literal["drop", "pad"] = "drop",
+        carry: Carry = (),
     ) -> "Dataset":
         """Training rows of `seq_len` tokens, cut from the documents laid end to end.
 
@@ -251,51 +291,108 @@ class Dataset:
             boundaries: With False, a row is one segment and every target counts, as in Megatron
                 and nanoGPT.
             tail: Whether tokens that don't fill a last row are dropped, or padded with zeros.
+            carry: More fields to lay out beside `inputs`: a number a token, or one a document.
         """
-        arguments, text = window_arguments(seq_len, boundaries, tail)
-        reader = Windows(self._documents, self._offsets, *arguments)
+        step = windows_step(seq_len, boundaries, tail, carry)
+        documents = self._documents_with(step.carry)
+        reader = Windows(documents, _offsets_of(documents) if step.carry else self._offsets, step)
         problem = None
         if not len(reader):
             problem = (
-                f"{self._recipe} has {self.num_tokens:,} tokens, but one window of {seq_len:,}"
-                f" needs {seq_len + 1 if tail == 'drop' else 2:,}. Use more data"
+                f"{self._recipe} has {reader.offsets.num_tokens:,} tokens, but one window of"
+                f" {seq_len:,} needs {seq_len + 1 if tail == 'drop' else 2:,}. Use more data"
                 + (", a shorter seq_len, or tail='pad'." if tail == "drop" else ".")
             )
-        return Dataset(reader, Recipe("windows", arguments, text, (self._recipe,), problem=problem))
+        return Dataset(reader, step.recipe(self._recipe, problem))
 
-    @cached_property
-    def _documents(self) -> Reader:
-        schema = self._reader.schema
-        if schema is not None and "tokens" not in schema:
-            raise TypeError(
-                "windows and num_tokens need documents, which have `tokens`, but these rows have"
-                f" {', '.join(schema)}. Rename a field, or use the dataset that these came from."
-            )
-        self._check_fixed("windows or num_tokens")
-        stored = None
-        if schema is not None:
-            stored = self._reader.documents(
-                "tokens", "loss_mask" if "loss_mask" in schema else None
-            )
-        return Documents(self._reader) if stored is None else stored
+    def pack(
+        self,
+        seq_len: int,
+        *,
+        overflow: Literal["error", "split", "truncate"] = "error",
+        max_segments: int | None = None,
+        carry: Carry = (),
+    ) -> "Dataset":
+        """Training rows of whole documents, with the fields of `windows` and little padding.
+
+        Args:
+            seq_len: The length of each field.
+            overflow: What becomes of a longer document. "split" cuts it, and loses no target.
+            max_segments: The most documents in a row.
+            carry: As for `windows`.
+        """
+        step = pack_step(seq_len, overflow, max_segments, carry)
+        return Dataset(Packed(self._documents_with(step.carry), step), step.recipe(self._recipe))
+
+    def pad(
+        self,
+        seq_len: int,
+        *,
+        overflow: Literal["error", "truncate"] = "error",
+        side: Literal["right", "left"] = "right",
+        carry: Carry = (),
+    ) -> "Dataset":
+        """A training row for each document, with the fields of `windows`, padded on one `side`."""
+        step = pad_step(seq_len, overflow, side, carry)
+        stored = stored_documents(self._reader, step.carry)
+        if stored is None or self._endless:
+            return Dataset(PaddedWhenRead(self._reader, step), step.recipe(self._recipe))
+        return Dataset(Padded(stored, step), step.recipe(self._recipe))
+
+    def _documents_with(self, carry: Sequence[str]) -> Documents:
+        if not carry and self._documents is not None:
+            return self._documents
+        stored = stored_documents(self._reader, carry)
+        self._check_fixed("windows, pack or num_tokens")
+        documents = ComputedDocuments(self._reader, carry) if stored is None else stored
+        if not carry:
+            self._documents = documents
+        return documents
 
     @cached_property
     def _offsets(self) -> Tape | LengthSums:
-        return self._documents.tape() or LengthSums(self._documents)
+        return _offsets_of(self._documents_with(()))
+
+    @property
+    def _endless(self) -> bool:
+        return is_endless(len(self._reader))
+
+    @property
+    def _size_text(self) -> str:
+        return "endless" if self._endless else f"{len(self):,}"
+
+    def _check_finite(self, what: str) -> None:
+        if self._endless:
+            raise TypeError(
+                f"{what} needs an end, but this mixture is endless. Give jd.mix a length, take"
+                " ds[:n], or do this to each source before mixing."
+            )
+
+    def _check_from_start(self, index: Any) -> None:
+        if self._endless:
+            ends = (index.start, index.stop, index.step) if isinstance(index, slice) else [index]
+            if any(np.any(np.asarray(each) < 0) for each in ends if each is not None):
+                raise IndexError("An endless mixture has no end to count from.")
 
     def _check_fixed(self, step: str) -> None:
+        self._check_finite(step)
         if self._recipe.has("random_map"):
             raise ValueError(
                 f"{step} can't follow random_map, whose rows differ from epoch to epoch. Put"
                 " random_map last."
             )
 
+    def _encoded(self, step: Encoding) -> "Dataset":
+        return Dataset(Tokenized(self._reader, step), step.recipe(self._recipe))
+
     def _permuted(self, tag: str, seed: int) -> Reader:
+        if self._recipe.owns_order:
+            raise ValueError(OWNS_ORDER)
         return View(self._reader, len(self), Permutation(len(self), tag, seed))
 
     def _picked(self, rows: Ints, text: str) -> "Dataset":
         digest = hashlib.sha256(rows.astype("<i8", copy=False).data).hexdigest()
-        return self._then(View(self._reader, len(rows), rows.take), "indices", (digest,), text)
+        return self._then(picked(self._reader, rows), "indices", (digest,), text)
 
     def _existing(self, fields: Sequence[str]) -> tuple[str, ...]:
         names = field_names(fields)
@@ -307,8 +404,12 @@ class Dataset:
         if not fields:
             known = ", ".join(self._reader.schema or ["them"])
             raise ValueError(f"{text[1:]} leaves no fields. Keep at least one of {known}.")
-        reader = Slice(self._reader, range(len(self)), fields)
+        reader = Slice(self._reader, range(len(self._reader)), fields)
         return self._then(reader, "select", tuple(sorted(fields)), text)
 
     def _then(self, reader: Reader, name: str, arguments: tuple[Any, ...], text: str) -> "Dataset":
         return Dataset(reader, Recipe(name, arguments, text, (self._recipe,)))
+
+
+def _offsets_of(documents: Documents) -> Tape | LengthSums:
+    return documents.tape() or LengthSums(documents)

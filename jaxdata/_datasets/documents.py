@@ -1,114 +1,224 @@
-"""Any rows that have `tokens`, as documents."""
+"""Documents, however their rows are kept: their lengths, and what spans of them hold."""
 
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from jaxdata._base.arguments import nearest
-from jaxdata._base.arrays import Array, Ints, edges_of, expand
+from jaxdata._base.arrays import Ints
 from jaxdata._base.columns import values_of
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Fetch, Reader, Request, RowForRow
+from jaxdata._base.reader import Field, Reader, Tape
 from jaxdata._base.spans import Spans
-from jaxdata._base.tokens import Runs, check_fit
-from jaxdata._base.values import Row, numbers
+from jaxdata._base.tokens import separately
+from jaxdata._base.values import common_dtype
+from jaxdata._datasets.functions import Where
+from jaxdata._datasets.parsing import (
+    MASK,
+    TOKENS,
+    Document,
+    carried,
+    document_of,
+    first_target,
+    joined_values,
+)
 from jaxdata._datasets.walking import chunks
 
-_FIELDS = ("tokens", "loss_mask")
+Contents = Callable[[int, int], Document]
+"""`contents(i, j)` reads spans i up to j, end to end, for each field that was asked for."""
 
 
-class Documents(RowForRow):
-    """Reads every row once, for its length. Reading any of a document's tokens reads it whole."""
+class Documents(ABC):
+    """`carry` has the dtype of each carried field, or None where only its values can tell."""
 
-    def __init__(self, source: Reader) -> None:
-        super().__init__(source)
-        lengths = array("q")
-        for _, rows in chunks(source, fields=_FIELDS):
-            for row in rows:
-                lengths.append(len(self._parts(row, len(lengths))[0]))
-                self.masked |= "loss_mask" in row
+    masked: bool
+    carry: dict[str, np.dtype[Any] | None]
+    describe: Callable[[int], str]
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def lengths(self, rows: Ints) -> Ints: ...
+
+    @abstractmethod
+    def first_targets(self, rows: Ints) -> Ints:
+        """`first_target` of each one's mask."""
+
+    @abstractmethod
+    def find(self, spans: Spans, names: Sequence[str]) -> Contents: ...
+
+    def tape(self) -> Tape | None:
+        return None
+
+    def _dtypes(self, names: Sequence[str]) -> dict[str, np.dtype[Any] | None]:
+        known = {TOKENS: np.dtype(np.int32), MASK: np.dtype(bool), **self.carry}
+        return {name: known[name] for name in names}
+
+
+def stored_documents(rows: Reader, carry: Sequence[str]) -> "StoredDocuments | None":
+    """Refuses rows that are known to lack a field. None unless their tokens are stored."""
+    if (schema := rows.schema) is None:
+        return None
+    if TOKENS not in schema:
+        raise TypeError(
+            "This needs documents, which have `tokens`, but these rows have"
+            f" {', '.join(schema)}. Rename a field, or use the dataset that these came from."
+        )
+    for name in carry:
+        if name not in schema:
+            raise ValueError(f"There is no field {name!r} to carry among {', '.join(schema)}.")
+    stored = rows.documents(TOKENS, MASK if MASK in schema else None)
+    return None if stored is None else StoredDocuments(stored, rows, carry)
+
+
+class StoredDocuments(Documents):
+    """Any part of one can be read without the rest. Carried fields come from `rows`."""
+
+    def __init__(self, stored: Reader, rows: Reader, carry: Sequence[str] = ()) -> None:
+        self.stored, self._rows = stored, rows
+        self.masked, self.describe = stored.masked, rows.describe
+        kinds = {name: (rows.schema or {})[name] for name in carry}
+        self.carry = {
+            n: kind.dtype if isinstance(kind, Field) else None for n, kind in kinds.items()
+        }
+        if carry and len(rows):
+            self._carried(self._whole(np.arange(1)), carry, 0, 1)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def lengths(self, rows: Ints) -> Ints:
+        return self.stored.lengths(rows)
+
+    def first_targets(self, rows: Ints) -> Ints:
+        spans = self._whole(rows)
+        masks = separately(self.stored.masks(spans), spans.sizes, 0, len(rows))
+        return np.fromiter(map(first_target, masks), np.int64, len(rows))
+
+    def find(self, spans: Spans, names: Sequence[str]) -> Contents:
+        finds = {TOKENS: self.stored.tokens, MASK: self.stored.masks}
+        runs = {name: finds[name](spans) for name in names if name in finds}
+        carry = [name for name in names if name not in finds]
+
+        def contents(i: int, j: int) -> Document:
+            found = {name: each(i, j) for name, each in runs.items()}
+            return found | self._carried(spans, carry, i, j) if carry else found
+
+        return contents
+
+    def tape(self) -> Tape | None:
+        return self.stored.tape()
+
+    def _whole(self, rows: Ints) -> Spans:
+        return Spans(rows, np.zeros_like(rows), self.lengths(rows))
+
+    def _carried(self, spans: Spans, names: Sequence[str], i: int, j: int) -> Document:
+        spans = spans.take(np.arange(i, j))
+        chunk: Any = self._rows.read(spans.document, tuple(names))
+        if isinstance(chunk, dict) and all(getattr(c, "ndim", 0) == 1 for c in chunk.values()):
+            return {name: chunk[name].repeat(spans.sizes) for name in names}
+        wheres = [partial(self.describe, number) for number in spans.document.tolist()]
+        rows = zip(values_of(chunk, j - i), self.lengths(spans.document), wheres, strict=True)
+        held = [{name: carried(row, name, n, where) for name in names} for row, n, where in rows]
+        return _cut_out(held, wheres, np.arange(j - i), spans, self._dtypes(names))
+
+
+class ComputedDocuments(Documents):
+    """Reads every row once, for its length. Reading any part of a document reads it whole."""
+
+    def __init__(self, rows: Reader, carry: Sequence[str]) -> None:
+        self._rows, self._fields = rows, (TOKENS, MASK, *carry)
+        self.masked, self.describe = False, rows.describe
+        lengths, firsts = array("q"), array("q")
+        dtypes: dict[str, set[np.dtype[Any]]] = {name: set() for name in carry}
+        for _, some in chunks(rows, fields=self._fields):
+            for row in some:
+                document = self._parsed(row, len(lengths))
+                lengths.append(len(document[TOKENS]))
+                firsts.append(first_target(document[MASK]))
+                self.masked |= MASK in row
+                for name in carry if lengths[-1] else ():
+                    dtypes[name].add(document[name].dtype)
+        self.carry = {name: common_dtype(each) if each else None for name, each in dtypes.items()}
         self._lengths = np.frombuffer(lengths, np.int64)
+        self._firsts = np.frombuffer(firsts if self.masked else b"", np.int64)
+
+    def __len__(self) -> int:
+        return len(self._rows)
 
     def lengths(self, rows: Ints) -> Ints:
         return self._lengths[rows]
 
-    def tokens(self, spans: Spans) -> Runs:
-        return partial(self._read, spans, 0)
+    def first_targets(self, rows: Ints) -> Ints:
+        return self._firsts[rows]
 
-    def masks(self, spans: Spans) -> Runs:
-        return partial(self._read, spans, 1)
+    def find(self, spans: Spans, names: Sequence[str]) -> Contents:
+        return lambda i, j: self._read(spans.take(np.arange(i, j)), names)
 
-    def _read(self, spans: Spans, part: int, i: int, j: int) -> Array:
-        documents, which = np.unique(spans.document[i:j], return_inverse=True)
-        rows = values_of(self._source.read(documents, _FIELDS), len(documents))
-        whole = [self._parts(row, n)[part] for n, row in zip(documents.tolist(), rows, strict=True)]
-        for number, values in zip(documents, whole, strict=True):
-            if len(values) != self._lengths[number]:
+    def _read(self, spans: Spans, names: Sequence[str]) -> Document:
+        numbers, which = np.unique(spans.document, return_inverse=True)
+        rows = values_of(self._rows.read(numbers, self._fields), len(numbers))
+        held = list(map(self._parsed, rows, numbers.tolist()))
+        for number, document in zip(numbers, held, strict=True):
+            if len(document[TOKENS]) != self._lengths[number]:
                 raise DataError(
                     f"There were {self._lengths[number]:,} tokens in {self.describe(number)}, and"
-                    f" now there are {len(values):,}. Make its function give the same each time."
+                    f" now there are {len(document[TOKENS]):,}. Make its function give the same"
+                    " each time."
                 )
-        cuts = zip(which.tolist(), spans.start[i:j], spans.stop[i:j], strict=True)
-        return np.concatenate([np.empty(0, bool), *(whole[k][a:b] for k, a, b in cuts)])
+        wheres = [partial(self.describe, number) for number in numbers]
+        return _cut_out(held, wheres, which, spans, self._dtypes(names))
 
-    def _parts(self, row: Row, number: int) -> tuple[Array, Array]:
-        if "tokens" not in row:
-            (row,) = values_of(self._source.read(np.array([number])), 1)
-        return document_parts(row, partial(self.describe, number))
-
-
-def document_parts(row: Row, where: Callable[[], str]) -> tuple[Array, Array]:
-    """A row's tokens and its mask, checked."""
-    if "tokens" not in row:
-        raise DataError(
-            f"A document has `tokens`, but {where()} has {list(row)}.{nearest('tokens', row)} Make"
-            " that field with tokenize, rename or map."
-        )
-    tokens = numbers(row["tokens"])
-    if tokens is None or tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-        raise DataError(
-            f"The tokens of {where()} are {row['tokens']!r:.60}. Make them a flat list of integers."
-        )
-    check_fit(tokens, np.int32, lambda _: where())
-    if "loss_mask" not in row:
-        return tokens.astype(np.int32), np.ones(len(tokens), bool)
-    mask = numbers(row["loss_mask"])
-    if mask is None or mask.shape != tokens.shape or (mask != mask.astype(bool)).any():
-        raise DataError(
-            f"The loss_mask of {where()} is {row['loss_mask']!r:.60}. Make it true or false for"
-            f" each of its {len(tokens):,} tokens."
-        )
-    return tokens.astype(np.int32), mask.astype(bool)
+    def _parsed(self, row: Any, number: int) -> Document:
+        if not row.keys() >= {TOKENS, *self._fields[2:]}:  # The error lists all that it has.
+            (row,) = values_of(self._rows.read(np.array([number])), 1)
+        return document_of(row, self._fields[2:], partial(self.describe, number))
 
 
-class HeldDocuments(Reader):
-    """A few documents in memory, each as `document_parts` gave it."""
+class HeldDocuments(Documents):
+    """A few documents in memory."""
 
     masked = True
 
-    def __init__(self, parts: Sequence[tuple[Array, Array]]) -> None:
-        self._edges = edges_of([len(tokens) for tokens, _ in parts])
-        self._tokens, self._masks = (np.concatenate(each) for each in zip(*parts, strict=True))
+    def __init__(
+        self, held: Sequence[Document], wheres: Sequence[Where], carry: Sequence[str]
+    ) -> None:
+        self._held, self._wheres, self.carry = held, wheres, dict.fromkeys(carry)
+        self._lengths = np.array([len(each[TOKENS]) for each in held], np.int64)
+        self.describe = lambda number: wheres[number]()
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
-
-    def prepare(self, request: Request) -> Fetch:
-        raise NotImplementedError
-
-    def where(self, row: int) -> str:
-        return "a document of the stream"
+        return len(self._held)
 
     def lengths(self, rows: Ints) -> Ints:
-        return self._edges[rows + 1] - self._edges[rows]
+        return self._lengths[rows]
 
-    def tokens(self, spans: Spans) -> Runs:
-        return partial(self._read, self._tokens, spans)
+    def first_targets(self, rows: Ints) -> Ints:
+        return np.array([first_target(self._held[row][MASK]) for row in rows], np.int64)
 
-    def masks(self, spans: Spans) -> Runs:
-        return partial(self._read, self._masks, spans)
+    def find(self, spans: Spans, names: Sequence[str]) -> Contents:
+        def contents(i: int, j: int) -> Document:
+            some = spans.take(np.arange(i, j))
+            return _cut_out(self._held, self._wheres, some.document, some, self._dtypes(names))
 
-    def _read(self, values: Array, spans: Spans, i: int, j: int) -> Array:
-        return values[expand((self._edges[spans.document] + spans.start)[i:j], spans.sizes[i:j])]
+        return contents
+
+
+def _cut_out(
+    held: Sequence[Document],
+    wheres: Sequence[Where],
+    which: Ints,
+    spans: Spans,
+    dtypes: dict[str, np.dtype[Any] | None],
+) -> Document:
+    """The spans, of `held[which]`, end to end."""
+    cuts = list(zip(which.tolist(), spans.start.tolist(), spans.stop.tolist(), strict=True))
+    places = [wheres[k] for k, _, _ in cuts]
+    return {
+        name: joined_values([held[k][name][a:b] for k, a, b in cuts], name, dtype, places)
+        for name, dtype in dtypes.items()
+    }

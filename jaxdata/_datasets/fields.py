@@ -4,57 +4,68 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxdata._base.arrays import Array, Ints
-from jaxdata._base.reader import Field
+from jaxdata._base.arrays import Array
 from jaxdata._base.spans import RowSpans
 
 SPAN_FIELDS = frozenset({"segment_ids", "positions", "loss_mask"})
 
 
-def training_schema(seq_len: int) -> dict[str, Field]:
-    number, truth = Field(np.dtype(np.int32), (seq_len,)), Field(np.dtype(bool), (seq_len,))
-    return {
-        "inputs": number,
-        "targets": number,
-        "segment_ids": number,
-        "positions": number,
-        "loss_mask": truth,
-    }
-
-
 class SpanFields:
-    """The fields of rows whose first `used` columns, at least one, are tiled by these spans."""
+    """The fields of `count` rows. A row's spans are side by side, and the rest of it is padding."""
 
-    def __init__(self, spans: RowSpans, used: Ints, seq_len: int) -> None:
-        self._used, self._seq_len = used, seq_len
-        self._padded = bool((used < seq_len).any())
-        rows = np.arange(len(used) + 1)
-        self._first_spans = spans.row.searchsorted(rows)
-        starts = spans.row * seq_len + spans.column
-        # Each span runs on to the next, over any padding, which is cleared at the end.
-        self._runs = np.diff(starts, append=len(used) * seq_len)
+    def __init__(self, spans: RowSpans, count: int, seq_len: int) -> None:
+        self._seq_len = seq_len
+        rows, numbers = np.arange(count + 1), np.arange(len(spans.row))
+        first_spans = spans.row.searchsorted(rows)
+        starts, sizes = spans.row * seq_len + spans.column, spans.sizes
+        ids, ends = 1 + numbers - first_spans[spans.row], starts + sizes - 1
+        # The cells whose next token isn't their target: a document's last, and padding before one.
+        stops = np.column_stack([starts - 1, ends])
+        stops = stops[
+            np.column_stack([(ids == 1) & (spans.column > 0), spans.stop == spans.length])
+        ]
+        self._stops, self._first_stops = stops, stops.searchsorted(rows * seq_len)
+        self._padded = int(sizes.sum()) < count * seq_len
+        # A row is a run for each span. Where there is padding, it has a run of that on each side.
+        places, self._first_runs = numbers, first_spans
+        if self._padded:
+            places, self._first_runs = numbers + 2 * spans.row + 1, first_spans + 2 * rows
+        edges = np.empty(self._first_runs[-1] + 1, np.int64)
+        edges[self._first_runs] = rows * seq_len
+        if self._padded:
+            edges[self._first_runs[1:] - 1] = rows[:-1] * seq_len
+            edges[places + 1] = ends + 1
+        edges[places] = starts
+        self._runs = np.diff(edges)
         # The time goes on memory traffic, so narrow values are repeated, and widened once.
-        ids = 1 + np.arange(len(starts)) - self._first_spans[spans.row]
-        self._ids = ids.astype(np.min_scalar_type(ids.max(initial=0)))
         self._columns = np.arange(seq_len, dtype=np.min_scalar_type(seq_len))
-        self._first_columns = spans.column.astype(self._columns.dtype)
-        self._document_ends = (starts + spans.sizes - 1)[spans.stop == spans.length]
-        self._first_ends = self._document_ends.searchsorted(rows * seq_len)
+        self._ids = np.zeros(len(self._runs), np.min_scalar_type(ids.max(initial=0)))
+        self._first_columns = np.zeros(len(self._runs), self._columns.dtype)
+        self._ids[places], self._first_columns[places] = ids, spans.column
 
     def fill(self, out: Mapping[str, Array], i: int, j: int) -> None:
         """Writes rows i up to j into those of `SPAN_FIELDS` that `out` has."""
-        shape = j - i, self._seq_len
-        spans = slice(self._first_spans[i], self._first_spans[j])
+        runs = slice(self._first_runs[i], self._first_runs[j])
+
+        def repeated(values: Array) -> Array:
+            return values[runs].repeat(self._runs[runs]).reshape(j - i, self._seq_len)
+
+        used: Array | bool = True
+        if "segment_ids" in out or (self._padded and not SPAN_FIELDS.isdisjoint(out)):
+            ids = repeated(self._ids)
+            used = ids != 0 if self._padded else True
         if "segment_ids" in out:
-            out["segment_ids"][:] = self._ids[spans].repeat(self._runs[spans]).reshape(shape)
+            out["segment_ids"][:] = ids
         if "positions" in out:
-            firsts = self._first_columns[spans].repeat(self._runs[spans]).reshape(shape)
-            out["positions"][:] = np.subtract(self._columns, firsts, out=firsts)
+            positions = repeated(self._first_columns)
+            np.subtract(self._columns, positions, out=positions)
+            if self._padded:
+                positions *= used
+            out["positions"][:] = positions
         if "loss_mask" in out:
-            ends = self._document_ends[self._first_ends[i] : self._first_ends[j]]
-            out["loss_mask"].fill(True)
-            out["loss_mask"].flat[ends - i * self._seq_len] = False
-        if self._padded:
-            short = np.flatnonzero(self._used[i:j] < self._seq_len)
-            for name in SPAN_FIELDS.intersection(out):
-                out[name][short] *= self._columns < self._used[i + short, None]
+            out["loss_mask"][:] = used
+            self.clear_stops(out["loss_mask"], i, j)
+
+    def clear_stops(self, values: Array, i: int, j: int) -> None:
+        stops = self._stops[self._first_stops[i] : self._first_stops[j]]
+        values.flat[stops - i * self._seq_len] = 0

@@ -13,7 +13,7 @@ from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Flow, Item, Names, only
 from jaxdata._base.values import copied, size_of, sketch
 from jaxdata._datasets.functions import Function, called, is_kept, mapped_columns, mapped_row
-from jaxdata._datasets.tokenizing import Tokenizing
+from jaxdata._datasets.tokenizing import Encoding
 from jaxdata._order.permutation import buffer_order
 
 _MAP_ROWS, _MAP_BYTES = 256, 2**22
@@ -95,19 +95,19 @@ def batch_mapped(flow: Flow, function: Function, epoch: int, fields: Names) -> I
         rows = values_of(only(fields, columns), len(group))
         return zip(rows, [where for _, where in group], strict=True)
 
-    return _by_group(results, flow(epoch, None))
+    return by_group(results, flow(epoch, None))
 
 
-def tokenized(flow: Flow, step: Tokenizing, epoch: int, fields: Names) -> Iterator[Item]:
+def tokenized(flow: Flow, step: Encoding, epoch: int, fields: Names) -> Iterator[Item]:
     def results(group: list[Item]) -> Iterator[Item]:
         wheres = [where for _, where in group]
         rows = step([row for row, _ in group], wheres)
         return zip([only(fields, row) for row in rows], wheres, strict=True)
 
-    return _by_group(results, flow(epoch, None))
+    return by_group(results, flow(epoch, None))
 
 
-def _by_group(
+def by_group(
     results: Callable[[list[Item]], Iterator[Item]], items: Iterator[Item]
 ) -> Iterator[Item]:
     for group in _groups(items):

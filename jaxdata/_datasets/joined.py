@@ -9,30 +9,25 @@ import numpy as np
 from jaxdata._base.arrays import Ints, edges_of, groups, locate
 from jaxdata._base.merging import merged
 from jaxdata._base.reader import Fetch, Field, Reader, Request, Schema
-from jaxdata._base.schemas import common_schema
+from jaxdata._base.schemas import joint_schema
 from jaxdata._base.spans import Spans
 from jaxdata._base.tokens import Runs, interleaved, separately
 
 
-def joint_schema(readers: Sequence[Reader]) -> Schema | None:
-    """Refuses readers that are known to differ in their fields or in the shapes of those."""
-    known = {n: each.schema for n, each in enumerate(readers) if each.schema is not None}
-    shapes = {
-        number: {name: getattr(kind, "shape", None) for name, kind in schema.items()}
-        for number, schema in known.items()
-    }
-    for number, found in shapes.items():
-        first = shapes[min(shapes)]
-        if found.keys() != first.keys() or any(
-            None not in (shape, first[name]) and shape != first[name]
-            for name, shape in found.items()
-        ):
-            raise ValueError(
-                "concat needs the same fields, of the same shapes, in every dataset, but dataset"
-                f" {min(shapes)} has {first} and dataset {number} has {found}. Use select and one"
-                " seq_len to make them agree."
-            )
-    return common_schema(list(known.values())) if len(known) == len(readers) else None
+def from_parts(
+    parts: Sequence[Reader], which: Ints, request: Request, schema: Schema | None
+) -> Fetch:
+    """Each row of the request is one of `parts[which]`."""
+    fetches = []
+    for part, these in groups(which):
+        some = Request(request.rows[these], request.epochs[these], request.fields)
+        fetches.append((these, parts[part].prepare(some)))
+    return merged(fetches, schema)
+
+
+def concatenated(readers: Sequence[Reader]) -> "Joined":
+    schemas = {f"dataset {number}": each.schema for number, each in enumerate(readers)}
+    return Joined(readers, joint_schema("concat", schemas))
 
 
 class Joined(Reader):
@@ -54,11 +49,7 @@ class Joined(Reader):
             runs = self.tokens(Spans(request.rows, np.zeros_like(lengths), lengths))
             return lambda i, j, allocate: {"tokens": separately(runs, lengths, i, j)}
         which, rows = locate(self._edges, request.rows)
-        parts = []
-        for part, these in groups(which):
-            some = Request(rows[these], request.epochs[these], request.fields)
-            parts.append((these, self._parts[part].prepare(some)))
-        return merged(parts, schema)
+        return from_parts(self._parts, which, replace(request, rows=rows), schema)
 
     def where(self, row: int) -> str:
         (part,), (within,) = locate(self._edges, np.array([row]))

@@ -12,7 +12,7 @@ from jaxdata._base.reader import Flow
 from jaxdata._datasets import flows
 from jaxdata._datasets.corpus import Corpus
 from jaxdata._datasets.dataset import Dataset
-from jaxdata._datasets.joined import Joined, joint_schema
+from jaxdata._datasets.joined import concatenated
 from jaxdata._datasets.recipe import Recipe
 from jaxdata._datasets.stream import Stream
 from jaxdata._datasets.walking import items
@@ -71,7 +71,7 @@ def load(
     if len(runs) == 1:
         return Dataset(readers[0], recipes[0])
     try:
-        joined = Joined(readers, joint_schema(readers))
+        joined = concatenated(readers)
     except ValueError as error:
         raise DataError(f"{', '.join(map(str, recipes))} can't be joined: {error}") from None
     return Dataset(joined, Recipe("concat", (), "", tuple(recipes)))

@@ -1,19 +1,22 @@
 """Readers that make each row from the row of the same number in other readers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.columns import Chunk, values_of
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, RowForRow, only
 from jaxdata._base.values import Row
 from jaxdata._datasets.functions import Function, mapped_columns, mapped_row
-from jaxdata._datasets.tokenizing import Tokenizing
+from jaxdata._datasets.tokenizing import Encoding
 from jaxdata._order.hashing import row_keys
+
+_TAKEN = "Give enumerate another field."
 
 
 class Mapped(RowForRow):
@@ -68,18 +71,15 @@ class BatchMapped(RowForRow):
 
 
 class Tokenized(RowForRow):
-    def __init__(self, source: Reader, step: Tokenizing) -> None:
+    def __init__(self, source: Reader, step: Encoding) -> None:
         super().__init__(source)
         self._step = step
-        if source.schema is not None and step.field not in source.schema:
-            raise ValueError(
-                f"There is no field {step.field!r} to tokenize. The rows have"
-                f" {', '.join(source.schema)}. Name the one that has the text with field=."
-            )
+        if source.schema is not None:
+            step.check_fields(source.schema)
 
     def prepare(self, request: Request) -> Fetch:
         wanted = request.fields
-        inner = None if wanted is None else (self._step.field, *wanted)
+        inner = None if wanted is None else tuple(dict.fromkeys((*self._step.fields, *wanted)))
         fetch_source = self._source.prepare(replace(request, fields=inner))
 
         def fetch(i: int, j: int, allocate: Allocate) -> list[Row]:
@@ -131,38 +131,50 @@ class Renamed(RowForRow):
         return out
 
 
-class Enumerated(RowForRow):
-    def __init__(self, source: Reader, field: str) -> None:
+class Numbered(RowForRow):
+    """Adds a field of `kind`, whose values are `numbers(rows)`."""
+
+    def __init__(
+        self, source: Reader, field: str, kind: Field, numbers: Callable[[Ints], Array]
+    ) -> None:
         super().__init__(source)
-        self._field = field
+        self._field, self._dtype, self._numbers = field, kind.dtype, numbers
         if source.schema is not None:
             if field in source.schema:
-                raise ValueError(f"The rows already have {field!r}. Give enumerate another field.")
-            self.schema = {**source.schema, field: Field(np.dtype(np.int64), ())}
+                raise ValueError(f"The rows already have {field!r}. {_TAKEN}")
+            self.schema = {**source.schema, field: kind}
 
     def prepare(self, request: Request) -> Fetch:
-        name, wanted = self._field, request.fields
-        if wanted is not None and name not in wanted:
-            return self._source.prepare(request)
-        if wanted == (name,):
-            return lambda i, j, allocate: {name: request.rows[i:j].copy()}
-        fetch_source = self._source.prepare(request)
-
-        def fetch(i: int, j: int, allocate: Allocate) -> Chunk:
-            chunk, rows = fetch_source(i, j, allocate), request.rows[i:j]
-            for k, fields in enumerate([chunk] if isinstance(chunk, dict) else chunk):
-                if name in fields:
-                    raise DataError(
-                        f"{name!r} is already in {self.describe(rows[k])}. Give enumerate another"
-                        " field."
-                    )
-                fields[name] = rows.copy() if fields is chunk else rows[k]
-            return chunk
-
-        return fetch
+        numbers = self._numbers(request.rows).astype(self._dtype)
+        return with_numbers(self, request, self._field, numbers, self._source.prepare, _TAKEN)
 
     def documents(self, tokens: str, mask: str | None) -> Reader | None:
         return None if self._field in (tokens, mask) else self._source.documents(tokens, mask)
+
+
+def with_numbers(
+    reader: Reader,
+    request: Request,
+    name: str,
+    numbers: Array,
+    prepare: Callable[[Request], Fetch],
+    mend: str,
+) -> Fetch:
+    """The rows that `prepare` finds, with one more field if it is wanted."""
+    if request.fields == (name,):
+        return lambda i, j, allocate: {name: numbers[i:j].copy()}
+    fetch_rest = prepare(request)
+
+    def fetch(i: int, j: int, allocate: Allocate) -> Chunk:
+        chunk = fetch_rest(i, j, allocate)
+        for k, fields in enumerate([chunk] if isinstance(chunk, dict) else chunk, i):
+            if name in fields:
+                where = reader.describe(request.rows[k])
+                raise DataError(f"{name!r} is already in {where}. {mend}")
+            fields[name] = numbers[i:j].copy() if fields is chunk else numbers[k]
+        return chunk
+
+    return fetch if request.fields is None or name in request.fields else fetch_rest
 
 
 class Zipped(RowForRow):

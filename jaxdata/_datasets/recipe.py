@@ -6,8 +6,10 @@ from typing import Any, Protocol
 
 from jaxdata._formats.tokens.manifest import Vocabulary
 from jaxdata._formats.tokens.opening import one_vocabulary
+from jaxdata._order.mixture import Mixture
 
 _MOST_SHOWN = 12
+_MAKE_ROWS = "map", "random_map", "tokenize", "chat"
 
 
 class Files(Protocol):
@@ -26,7 +28,7 @@ class Recipe:
     """
 
     name: str
-    arguments: tuple[int | str | bool | None, ...]
+    arguments: tuple[float | str | None, ...]
     text: str
     inputs: tuple["Recipe", ...] = ()
     files: Files | None = None
@@ -34,20 +36,21 @@ class Recipe:
     problem: str | None = None
     # The tokenizer that made its ids, if that is known. Later steps inherit it.
     vocabulary: Vocabulary | None = None
+    mixture: Mixture | None = None
 
     def __post_init__(self) -> None:
         # A function may put other ids in their place, and the parts of a zip stay apart.
-        if self.vocabulary is None and self.name not in ("map", "random_map", "zip", "tokenize"):
+        if self.vocabulary is None and self.name not in (*_MAKE_ROWS, "zip"):
             inherited = one_vocabulary([each.vocabulary for each in self.inputs])
             object.__setattr__(self, "vocabulary", inherited)
 
-    def steps(self) -> list["Recipe"]:
-        """Every step, each after its inputs."""
+    def steps(self, above: "Recipe | None" = None) -> list["Recipe"]:
+        """Every step, each after its inputs. The inputs of `above` are left out."""
         # Loops here and below, because views made in a loop can outgrow the stack.
         steps, waiting = [], [self]
         while waiting:
             steps.append(waiting.pop())
-            waiting += steps[-1].inputs
+            waiting += () if steps[-1] is above else steps[-1].inputs
         return steps[::-1]
 
     def has(self, *names: str) -> bool:
@@ -63,25 +66,41 @@ class Recipe:
     @property
     def runs_code(self) -> bool:
         """Whether reading a row calls a user's function, or a tokenizer."""
-        return self.has("map", "random_map", "filter", "tokenize", "from_source", "generate")
+        return self.has(*_MAKE_ROWS, "filter", "from_source", "generate")
+
+    @property
+    def owns_order(self) -> bool:
+        """Whether its order is the point of it, so that a shuffle can only be a mistake."""
+        return self.has("mix", "megatron")
+
+    def first_problem(self) -> str | None:
+        return next((step.problem for step in self.steps() if step.problem), None)
+
+    def open_mixture(self) -> "Recipe | None":
+        """The mixture whose row i this has as its row i, if there is one."""
+        step = self
+        while step.name in (*_MAKE_ROWS, "select", "drop", "rename", "enumerate", "pad"):
+            step = step.inputs[0]
+        return step if step.mixture else None
 
     def __str__(self) -> str:
         return self._shown(depth=3)
 
     def _shown(self, depth: int) -> str:
         step, calls = self, []
-        while step.inputs and step.name not in ("concat", "zip"):
+        while step.inputs and step.name not in ("concat", "zip", "mix", "megatron"):
             calls.append(step.text)
             step = step.inputs[0]
         if len(calls) > _MOST_SHOWN:
             calls[_MOST_SHOWN:] = ["..."]
         first = step.text
-        if step.inputs:
+        if step.inputs and step.name != "megatron":
             parts = [each._shown(depth - 1) for each in step.inputs[:depth]]
-            if step.name == "zip":
-                parts = [f"{name!r}: {p}" for name, p in zip(step.arguments, parts, strict=False)]
+            if step.name != "concat":
+                names = step.mixture.names if step.mixture else step.arguments
+                parts = [f"{name!r}: {p}" for name, p in zip(names, parts, strict=False)]
             listed = ", ".join(parts + ["..."] * (len(step.inputs) > depth))
-            first = f"zip({{{listed}}})" if step.name == "zip" else f"concat([{listed}])"
+            first = f"concat([{listed}])" if step.name == "concat" else f"{step.name}({{{listed}}})"
         return first + "".join(reversed(calls))
 
 

@@ -1,17 +1,20 @@
 """`Stream`: the public face of a flow."""
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
 
 from jaxdata._base.arguments import field_names, flag, function, integer, seed_value
-from jaxdata._base.reader import Flow
+from jaxdata._base.reader import Flow, Item
 from jaxdata._base.values import Row
-from jaxdata._datasets import flows
+from jaxdata._datasets import flows, stream_rows
+from jaxdata._datasets.chat import Chat
+from jaxdata._datasets.packed import pack_step, pad_step
 from jaxdata._datasets.recipe import Recipe, call_text, function_text
-from jaxdata._datasets.stream_windows import windowed
-from jaxdata._datasets.tokenizing import Tokenizing
-from jaxdata._datasets.windows import window_arguments
+from jaxdata._datasets.tokenizing import Encoding, Tokenizing
+from jaxdata._datasets.training import Carry, Step
+from jaxdata._datasets.windows import windows_step
 
 
 class Stream:
@@ -56,15 +59,44 @@ class Stream:
 
     def tokenize(self, tokenizer: Any, *, field: str = "text", eos: Any = ...) -> "Stream":
         """Makes each row a document, as `Dataset.tokenize` does."""
-        step = Tokenizing(tokenizer, field, eos)
-        return Stream(partial(flows.tokenized, self._flow, step), step.recipe(self._recipe))
+        return self._encoded(Tokenizing(tokenizer, field, eos))
+
+    def chat(self, tokenizer: Any, *, template: str | os.PathLike[str] | None = None) -> "Stream":
+        """Makes each conversation a document, as `Dataset.chat` does."""
+        return self._encoded(Chat(tokenizer, template))
 
     def windows(
-        self, seq_len: int, *, boundaries: bool = True, tail: Literal["drop", "pad"] = "drop"
+        self,
+        seq_len: int,
+        *,
+        boundaries: bool = True,
+        tail: Literal["drop", "pad"] = "drop",
+        carry: Carry = (),
     ) -> "Stream":
         """The rows that `Dataset.windows` would cut from the same documents."""
-        arguments, text = window_arguments(seq_len, boundaries, tail)
-        return self._then(partial(windowed, self._flow, *arguments), "windows", arguments, text)
+        return self._laid_out(stream_rows.windowed, windows_step(seq_len, boundaries, tail, carry))
+
+    def pack(
+        self,
+        seq_len: int,
+        *,
+        overflow: Literal["error", "split", "truncate"] = "error",
+        max_segments: int | None = None,
+        carry: Carry = (),
+    ) -> "Stream":
+        """The rows of `Dataset.pack`. It holds 4,096 documents at a time."""
+        return self._laid_out(stream_rows.packed, pack_step(seq_len, overflow, max_segments, carry))
+
+    def pad(
+        self,
+        seq_len: int,
+        *,
+        overflow: Literal["error", "truncate"] = "error",
+        side: Literal["right", "left"] = "right",
+        carry: Carry = (),
+    ) -> "Stream":
+        """The rows of `Dataset.pad`."""
+        return self._laid_out(stream_rows.padded, pad_step(seq_len, overflow, side, carry))
 
     def take(self, count: int) -> "Stream":
         """The first `count` rows, which are the same ones in every epoch."""
@@ -77,6 +109,12 @@ class Stream:
         arguments = seed_value(seed), integer("buffer", buffer, least=1)
         flow = partial(flows.shuffled, self._flow, *arguments)
         return self._then(flow, "buffer", arguments, ".shuffle({}, buffer={})".format(*arguments))
+
+    def _encoded(self, step: Encoding) -> "Stream":
+        return Stream(partial(flows.tokenized, self._flow, step), step.recipe(self._recipe))
+
+    def _laid_out(self, rows: Callable[..., Iterator[Item]], step: Step) -> "Stream":
+        return Stream(partial(rows, self._flow, step), step.recipe(self._recipe))
 
     def _then(self, flow: Flow, name: str, arguments: tuple[Any, ...], text: str) -> "Stream":
         return Stream(flow, Recipe(name, arguments, text, (self._recipe,)))

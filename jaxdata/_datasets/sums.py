@@ -3,8 +3,8 @@
 import numpy as np
 
 from jaxdata._base.arrays import Ints, edges_of, expand, touched
-from jaxdata._base.reader import Reader
 from jaxdata._base.spans import RowSpans
+from jaxdata._datasets.documents import Documents
 
 _DOCUMENTS_AT_ONCE = 2**15
 # Finding an offset reads its block's lengths again, so blocks grow only as memory demands.
@@ -14,7 +14,7 @@ _SUMS_WANTED, _LARGEST_BLOCK = 2**20, 64
 class LengthSums:
     """The tokens before each block of documents, from one pass over their lengths."""
 
-    def __init__(self, documents: Reader) -> None:
+    def __init__(self, documents: Documents) -> None:
         self._documents = documents
         count = len(documents)
         self._block = block = min(_LARGEST_BLOCK, 1 << (count // _SUMS_WANTED).bit_length())

@@ -1,8 +1,8 @@
 """The step that makes rows of text into documents."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 from jaxdata._base.arguments import field_names, nearest
 from jaxdata._base.arrays import Array, Ints, edges_of
@@ -13,11 +13,31 @@ from jaxdata._datasets.recipe import Recipe
 from jaxdata._formats.tokenizers.choosing import tokenizer_for
 
 
+class Encoding(Protocol):
+    """A step that makes documents from the `fields` of rows."""
+
+    fields: tuple[str, ...]
+
+    def check_fields(self, known: Collection[str]) -> None: ...
+
+    def recipe(self, source: Recipe) -> Recipe: ...
+
+    def __call__(self, rows: Sequence[Row], wheres: Sequence[Where]) -> list[Row]: ...
+
+
 class Tokenizing:
     def __init__(self, tokenizer: Any, field: str, eos: Any) -> None:
-        (self.field,) = field_names([field])
+        self.fields = field_names([field])
+        self.field = field
         self.tokenizer = tokenizer_for(tokenizer)
         self.eos = self.tokenizer.end_token(eos)
+
+    def check_fields(self, known: Collection[str]) -> None:
+        if self.field not in known:
+            raise ValueError(
+                f"There is no field {self.field!r} to tokenize. The rows have {', '.join(known)}."
+                " Name the one that has the text with field=."
+            )
 
     def recipe(self, source: Recipe) -> Recipe:
         vocabulary = self.tokenizer.vocabulary
@@ -29,7 +49,7 @@ class Tokenizing:
         texts = [self.text_of(row, where) for row, where in zip(rows, wheres, strict=True)]
         tokens, lengths = self.encode(texts, wheres)
         return [
-            {**_numbers_in(row), "tokens": tokens[a:b]}
+            {**numbers_in(row), "tokens": tokens[a:b]}
             for row, (a, b) in zip(rows, pairwise(edges_of(lengths).tolist()), strict=True)
         ]
 
@@ -54,17 +74,21 @@ class Tokenizing:
         except Exception as error:
             failure = error
         for text, where in zip(texts, wheres, strict=True):
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise DataError(
-                    f"The text of {where()} has half a surrogate pair, {text[error.start]!r}, at"
-                    f" character {error.start:,}, so it isn't Unicode. Mend that row."
-                ) from None
+            check_unicode(text, where)
             called("tokenize", self.tokenizer.documents, ([text], self.eos), where)
         raise failure
 
 
-def _numbers_in(row: Row) -> Row:
-    kept = {n: _numbers_in(v) if isinstance(v, dict) else v for n, v in row.items()}
+def check_unicode(text: str, where: Where) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DataError(
+            f"The text of {where()} has half a surrogate pair, {text[error.start]!r}, at character"
+            f" {error.start:,}, so it isn't Unicode. Mend that row."
+        ) from None
+
+
+def numbers_in(row: Row) -> Row:
+    kept = {n: numbers_in(v) if isinstance(v, dict) else v for n, v in row.items()}
     return {n: v for n, v in kept.items() if (v if isinstance(v, dict) else holds_numbers(v))}

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from jaxdata._base.arrays import Ints
+from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.reader import Fetch, Names, Reader, Request, Tape, only
 from jaxdata._base.spans import Spans
 from jaxdata._base.tokens import Runs
@@ -15,7 +16,7 @@ class View(Reader):
     """`size` rows, of which row i is row `source_rows(i)` of `source`."""
 
     def __init__(self, source: Reader, size: int, source_rows: Callable[[Ints], Ints]) -> None:
-        self._source, self._size, self._source_rows = source, size, source_rows
+        self.source, self._size, self.source_rows = source, size, source_rows
         self.schema, self.stores_tokens = source.schema, source.stores_tokens
         self.masked = source.masked
 
@@ -23,26 +24,34 @@ class View(Reader):
         return self._size
 
     def prepare(self, request: Request) -> Fetch:
-        return self._source.prepare(replace(request, rows=self._source_rows(request.rows)))
+        return self.source.prepare(replace(request, rows=self.source_rows(request.rows)))
 
     def where(self, row: int) -> str:
-        return self._source.where(int(self._source_rows(np.array([row]))[0]))
+        return self.source.where(int(self.source_rows(np.array([row]))[0]))
 
     def documents(self, tokens: str, mask: str | None) -> Reader | None:
-        inner = self._source.documents(tokens, mask)
+        inner = self.source.documents(tokens, mask)
         return None if inner is None else self._over(inner)
 
     def _over(self, source: Reader) -> Reader:
-        return View(source, self._size, self._source_rows)
+        return View(source, self._size, self.source_rows)
 
     def masks(self, spans: Spans) -> Runs:
-        return self._source.masks(replace(spans, document=self._source_rows(spans.document)))
+        return self.source.masks(replace(spans, document=self.source_rows(spans.document)))
 
     def lengths(self, rows: Ints) -> Ints:
-        return self._source.lengths(self._source_rows(rows))
+        return self.source.lengths(self.source_rows(rows))
 
     def tokens(self, spans: Spans) -> Runs:
-        return self._source.tokens(replace(spans, document=self._source_rows(spans.document)))
+        return self.source.tokens(replace(spans, document=self.source_rows(spans.document)))
+
+
+def picked(source: Reader, rows: Array) -> View:
+    return View(source, len(rows), partial(_taken, rows))
+
+
+def _taken(rows: Array, places: Ints) -> Ints:
+    return rows.take(places).astype(np.int64, copy=False)
 
 
 class Slice(View):
@@ -56,12 +65,12 @@ class Slice(View):
         # Slicing in a loop must not build a chain of views that outgrows the stack.
         if isinstance(source, Slice):
             fields = _both(fields, source._fields)
-            outer, source = source._rows, source._source
+            outer, source = source.rows, source.source
             first, step = outer.start + rows.start * outer.step, outer.step * rows.step
             rows = range(first, first + len(rows) * step, step)
         if len(rows) < 2:
             rows = range(rows[0], rows[0] + 1) if rows else range(0)
-        self._rows: range = rows
+        self.rows: range = rows
         self._fields: Names = fields
         super().__init__(source, len(rows), self._in_source)
         self.schema = schema
@@ -70,14 +79,14 @@ class Slice(View):
         return super().prepare(replace(request, fields=_both(request.fields, self._fields)))
 
     def _over(self, source: Reader) -> Reader:
-        return Slice(source, self._rows)
+        return Slice(source, self.rows)
 
     def _in_source(self, rows: Ints) -> Ints:
-        return self._rows.start + rows * self._rows.step
+        return self.rows.start + rows * self.rows.step
 
     def tape(self) -> Tape | None:
-        whole = self._source.tape() if self._rows.step == 1 else None
-        return whole and whole.slice(self._rows.start, self._rows.start + len(self))
+        whole = self.source.tape() if self.rows.step == 1 else None
+        return whole and whole.slice(self.rows.start, self.rows.start + len(self))
 
 
 def _both(wanted: Names, kept: Names) -> Names:

@@ -1,29 +1,36 @@
 """`from_config`: a loader from the `data` section of a trainer's config."""
 
-import glob
-import inspect
 import math
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from jaxdata._base.arguments import integer, nearest
+from jaxdata._base.arguments import flag, nearest
 from jaxdata._base.errors import DataError
+from jaxdata._datasets.blends import megatron
 from jaxdata._datasets.dataset import Dataset
-from jaxdata._datasets.load import load
-from jaxdata._formats.tokenizers.choosing import is_file_name
+from jaxdata._datasets.mixing import mix
+from jaxdata._datasets.trainers import maxtext
+from jaxdata._front.config_steps import (
+    FIELD_STEPS,
+    SHARED,
+    arguments_in,
+    check_keys,
+    dataset_of,
+    is_given,
+    parameters,
+    paths_in,
+    with_fields,
+)
 from jaxdata._front.settings import read_document
 from jaxdata._loading.loader import Loader
-from jaxdata._storage.cache import Cache
 
-
-def _parameters(function: Any, *but: str) -> list[str]:
-    return [name for name in inspect.signature(function).parameters if name not in but]
-
-
-_LOAD = _parameters(load, "source")
-_STEPS = ["split", "rename", "tokenize", "windows", "select", "drop"]
-_LOADER = _parameters(Loader, "data")
+_LOADER = parameters(Loader, "data")
+_MIX = ["weights", "after_rows", "length"]
+_KEYS = ["train", *SHARED, *_MIX, "megatron", *FIELD_STEPS, "maxtext", *_LOADER, "skip"]
+_KEYS.remove("sharding")
+_NUMBER = re.compile(r"[0-9]+(_[0-9]+)*")
 
 
 def from_config(
@@ -31,9 +38,9 @@ def from_config(
 ) -> Loader:
     """Builds a loader from the section `data` of a TOML, YAML or JSON file, or of a dict.
 
-    `data.train` is the source, relative to the file. The other keys are named as the arguments of
-    `load` and `Loader`, and as the methods `split`, `rename`, `tokenize`, `windows`, `select` and
-    `drop`, which apply in that order. Other sections are ignored.
+    `data.train` is the source, relative to the file, or a table of sources to mix. The other keys
+    are named as the arguments of `load`, `mix` and `Loader`, and as the methods of a dataset.
+    docs/config.md lists them. Other sections are ignored.
 
     Args:
         path_or_dict: The file, or what it would hold.
@@ -60,83 +67,84 @@ def _loader(config: Any, folder: str, overrides: Mapping[str, Any]) -> Loader:
     data = config["data"]
     if "sharding" in data:
         raise ValueError("a sharding can't be written in a file. Pass from_config(sharding=...).")
-    _check_keys("data", data, ["train", *_LOAD, *_STEPS, *(n for n in _LOADER if n != "sharding")])
+    check_keys("data", data, _KEYS)
+    data = {**data, **overrides}
     for name in "train", "batch_size":
-        if {**data, **overrides}.get(name) is None:
+        if data.get(name) is None:
             raise ValueError(f"data.{name} is missing. Add it.")
-    options = {name: data[name] for name in _LOAD if name in data}
-    if "cache" in options and not isinstance(options["cache"], Cache):
-        settings = _arguments("cache", options["cache"], _parameters(Cache))
-        if isinstance(settings.get("dir"), str | os.PathLike):
-            settings["dir"] = os.path.join(folder, os.path.expanduser(settings["dir"]))
-        options["cache"] = Cache(**settings)
-    dataset = load(_source(data["train"], folder), **options)
-    for step in _STEPS:
-        if data.get(step) is not None:
-            dataset = _apply(dataset, step, data[step], folder)
+    dataset = with_fields(_dataset(data, folder), data)
+    if flag("maxtext", data.get("maxtext", False)):
+        dataset = dataset.map(maxtext, batched=True)
     arguments = {name: data[name] for name in _LOADER if name in data}
-    if isinstance(ramp := arguments.get("batch_size"), Mapping):
-        # The keys of TOML and JSON are strings.
-        arguments["batch_size"] = {int(k) if str(k).isdecimal() else k: n for k, n in ramp.items()}
+    arguments["batch_size"] = _by_number(data["batch_size"])
     if arguments.get("epochs") == math.inf:  # TOML has no null.
         arguments["epochs"] = None
-    return Loader(dataset, **{**arguments, **overrides})
+    loader, skipped = Loader(dataset, **arguments), data.get("skip", [])
+    for each in skipped if isinstance(skipped, list | tuple) else [skipped]:
+        loader = loader.skip(_steps(each))
+    return loader
 
 
-def _check_keys(section: str, given: Mapping[Any, Any], known: Collection[str]) -> None:
-    for key in given:
-        if key not in known:
-            raise ValueError(
-                f"{section} has the unknown key {key!r}.{nearest(key, known)} Its keys can be"
-                f" {', '.join(known)}."
-            )
-
-
-def _arguments(key: str, value: Any, names: list[str]) -> dict[str, Any]:
-    """A key holds its arguments by name, or just the first."""
-    if not isinstance(value, Mapping):
-        return {names[0]: value}
-    _check_keys(f"data.{key}", value, names)
-    return dict(value)
-
-
-def _source(train: Any, folder: str) -> list[str]:
-    entries = [train] if isinstance(train, str | os.PathLike) else train
-    if not isinstance(entries, list | tuple) or not all(
-        isinstance(entry, str | os.PathLike) and entry for entry in entries
-    ):
-        raise TypeError(f"data.train must be a path or a list of paths, not {train!r:.60}.")
-    paths = []
-    for entry in map(os.path.expanduser, entries):
-        path = entry if "://" in entry else os.path.join(folder, entry)
-        # Only the entry can be a pattern: brackets in the name of the config's folder are letters.
-        if (
-            glob.escape(entry) != entry
-            and "://" not in entry
-            and not glob.glob(glob.escape(path) + "*")
-        ):
-            path = os.path.join(glob.escape(folder), entry)
-        paths.append(path)
-    return paths
-
-
-def _apply(dataset: Dataset, step: str, value: Any, folder: str) -> Dataset:
-    if step in ("select", "drop"):
-        return getattr(dataset, step)(*(value if isinstance(value, list | tuple) else [value]))
-    if step == "rename":
-        return dataset.rename(value)
-    method = getattr(dataset, step)
-    names = _parameters(method)
-    arguments = _arguments(step, value, [*names, "part"] if step == "split" else names)
-    if names[0] not in arguments:
-        raise ValueError(f"data.{step}.{names[0]} is missing. Add it.")
-    if isinstance(name := arguments.get("tokenizer"), str) and name != "bytes":
-        path = os.path.join(folder, os.path.expanduser(name))
-        arguments["tokenizer"] = path if os.path.exists(path) or is_file_name(name) else name
-    if arguments.get("eos") is False:  # TOML has no null.
-        arguments["eos"] = None
-    part = arguments.pop("part", 0)
-    result = method(**arguments)
-    return (
-        result[integer("split's part", part, most=len(result) - 1)] if step == "split" else result
+def _dataset(data: dict[str, Any], folder: str) -> Dataset:
+    """Takes out of `data` the loader's arguments that belong to a mixture instead."""
+    train, shared = data["train"], {key: data[key] for key in SHARED if key in data}
+    if isinstance(train, Mapping) != ("weights" in data):
+        raise ValueError(
+            "data.weights and a table of sources in data.train go together, as in train = { web ="
+            " 'web/*', code = 'code/*' } and weights = { web = 7, code = 3 }."
+        )
+    if is_given(data.get("megatron")):
+        _refuse(data, [*SHARED, "after_rows", "length"], "doesn't apply to data.megatron")
+        return _megatron(data, folder)
+    if not isinstance(train, Mapping):
+        _refuse(data, _MIX, "is for a mixture, but data.train is one source")
+        return dataset_of(train, shared, folder, "data.train")
+    return mix(
+        {
+            name: dataset_of(own, shared, folder, f"data.train.{name}")
+            for name, own in train.items()
+        },
+        data["weights"],
+        seed=data.pop("seed", 0),
+        after_rows=_by_number(data.get("after_rows")),
+        shuffle=data.pop("shuffle", True),
+        length=data.get("length"),
     )
+
+
+def _megatron(data: dict[str, Any], folder: str) -> Dataset:
+    train, weights = data["train"], data.get("weights")
+    arguments = arguments_in("megatron", data["megatron"], parameters(megatron, "blend"))
+    if ("seed" in arguments) == ("seed" in data):
+        raise ValueError("data.megatron needs the seed of the Megatron run, in one place.")
+    arguments.setdefault("seed", data.pop("seed", None))
+    if not isinstance(train, Mapping):
+        return megatron(paths_in(train, folder, "data.train"), **arguments)
+    if not isinstance(weights, Mapping) or weights.keys() != train.keys():
+        raise ValueError(f"data.weights needs a weight for each of {list(train)}, and no other.")
+    prefixes = paths_in(list(train.values()), folder, "each source of data.train")
+    return megatron(list(zip(prefixes, map(weights.__getitem__, train), strict=True)), **arguments)
+
+
+def _refuse(data: Mapping[str, Any], keys: list[str], reason: str) -> None:
+    for key in keys:
+        if is_given(data.get(key)):
+            raise ValueError(f"data.{key} {reason}. Leave it out.")
+
+
+def _by_number(value: Any) -> Any:
+    """The keys of TOML and JSON are strings."""
+    if not isinstance(value, Mapping):
+        return value
+    numbered = {int(k) if _NUMBER.fullmatch(str(k)) else k: each for k, each in value.items()}
+    if len(numbered) < len(value):
+        raise ValueError(f"one number comes twice among the keys {list(value)}. Keep one.")
+    return numbered
+
+
+def _steps(entry: Any) -> Any:
+    if not isinstance(entry, Mapping):
+        return [entry]
+    if entry.keys() != {"start", "stop"}:
+        raise ValueError(f"data.skip has steps, or tables of start and stop, not {entry!r:.60}.")
+    return range(entry["start"], entry["stop"])

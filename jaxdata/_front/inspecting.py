@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Reader
+from jaxdata._datasets.documents import Documents
 from jaxdata._datasets.load import load, resolved, stream
 from jaxdata._formats.kinds import TOKENS, format_named
 from jaxdata._formats.tokenizers.base import Tokenizer
@@ -81,10 +81,10 @@ def info(source: Source) -> dict[str, Any]:
     if vocabulary := data._recipe.vocabulary:
         eos = next((each.manifest.eos for each in shards if each.manifest), None)
         found |= {"tokenizer": vocabulary.name, "vocab_size": vocabulary.size, "eos": eos}
-    return found | {"length_quantiles": _quantiles(data._documents)}
+    return found | {"length_quantiles": _quantiles(data._documents_with(()))}
 
 
-def _quantiles(documents: Reader) -> dict[str, int]:
+def _quantiles(documents: Documents) -> dict[str, int]:
     """The least length that at least that share of the documents don't exceed."""
     counts: Counter[int] = Counter()
     for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):

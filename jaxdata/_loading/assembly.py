@@ -2,10 +2,12 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -16,11 +18,14 @@ from jaxdata._loading.batches import Batches, Served
 from jaxdata._loading.collation import Collator
 from jaxdata._loading.placement import Batch
 from jaxdata._order.passes import Place
+from jaxdata._order.ramp import Shape
 
 # Finding a batch's rows takes hundreds of small numpy calls, which cost more than copying its
 # tokens, so many steps are prepared at once: as many as take about this much processor time.
 # That bounds the delay and the memory for any kind of data, and never changes a batch.
 _SECONDS_AT_ONCE = 0.04
+# Or this many times the quickest so far, since with many sources even one step takes longer.
+_OVER_LEAST = 8
 _MOST_STEPS_AT_ONCE, _MOST_ROWS_AT_ONCE = 256, 2**14
 
 
@@ -39,10 +44,10 @@ class IndexedBatches(Batches):
         return Assembler(self, start, in_flight)
 
     def check_from(self, step: int) -> None:
-        self._check_sizes(step, [self.num_steps - 1], self.order.batch_size)
+        self._check_shapes(step, [self.num_steps - 1], self.order.shape)
 
     def spec(self, step: int) -> dict[str, Any]:
-        return self._spec(step, self.order.batch_size(step), self.layout)
+        return self._spec(step, self.order.shape(step), self.layout)
 
 
 class Assembler:
@@ -50,10 +55,11 @@ class Assembler:
 
     def __init__(self, batches: IndexedBatches, start: int, in_flight: int) -> None:
         self._batches, self._in_flight = batches, in_flight
-        self._stage: tuple[int, Collator] | None = None
+        self._stage: tuple[Shape, Collator] | None = None
         self._lock = threading.Lock()
         self._prepared: dict[int, Callable[[], Batch]] = {}
         self._next, self._rows_at_once, self._last_count = start, 1, 1
+        self._least_seconds = inf
 
     def __call__(self, step: int) -> Served:
         build = self._prepared.pop(step, None)
@@ -61,7 +67,7 @@ class Assembler:
             with self._lock:
                 while self._next <= step:
                     self._prepare_more()
-                build = self._prepared.pop(step, None) or self._prepare(range(step, step + 1))[step]
+                build = self._prepared.pop(step, None) or self._prepare([step])[step]
         return build(), None
 
     def prepare_ahead(self) -> None:
@@ -74,35 +80,39 @@ class Assembler:
 
     def _prepare_more(self) -> None:
         order, first = self._batches.order, self._next
-        if first == order.num_steps:
-            return
         # In rows, so that what was learnt early in a ramp holds for its larger batches.
         count = order.ramp.whole_steps(order.position(first) + self._rows_at_once) - first
-        self._last_count = min(max(count, 1), _MOST_STEPS_AT_ONCE, order.num_steps - first)
-        self._next += self._last_count
+        count = min(max(count, 1), _MOST_STEPS_AT_ONCE)
+        steps = list(islice(order.skips.kept(first, order.num_steps), count))
+        if not steps:
+            return
+        self._last_count, self._next = len(steps), steps[-1] + 1
         began = time.thread_time()
         # If one of these steps is at fault, it raises when it is prepared alone, in its turn.
         with suppress(Exception):
-            self._prepared.update(self._prepare(range(first, self._next)))
-        growth = min(2.0, _SECONDS_AT_ONCE / max(time.thread_time() - began, 1e-6))
-        rows = order.position(self._next) - order.position(first)
+            self._prepared.update(self._prepare(steps))
+        seconds = max(time.thread_time() - began, 1e-6)
+        self._least_seconds = min(self._least_seconds, seconds)
+        growth = min(2.0, max(_SECONDS_AT_ONCE, _OVER_LEAST * self._least_seconds) / seconds)
         # Only this process's rows cost memory.
         most = _MOST_ROWS_AT_ONCE * self._global_rows_a_row()
-        self._rows_at_once = min(int(growth * rows), most)
+        self._rows_at_once = min(int(growth * len(steps) * order.count(steps[0])), most)
 
     def _global_rows_a_row(self) -> int:
-        return self._stage[0] // max(len(self._stage[1].share.slots), 1) if self._stage else 1
+        if self._stage is None:
+            return 1
+        return prod(self._stage[0]) // max(len(self._stage[1].share.slots), 1)
 
-    def _prepare(self, steps: range) -> dict[int, Callable[[], Batch]]:
+    def _prepare(self, steps: Sequence[int]) -> dict[int, Callable[[], Batch]]:
         batches, order = self._batches, self._batches.order
         collators, positions = [], []
         for step in steps:
-            size = order.batch_size(step)
-            if self._stage is None or self._stage[0] != size:
-                self._stage = size, batches.collator(step, size, batches.layout, self._in_flight)
+            lead = order.shape(step, count := order.count(step))
+            if self._stage is None or self._stage[0] != lead:
+                self._stage = lead, batches.collator(step, lead, batches.layout, self._in_flight)
             collators.append(self._stage[1])
             slots = collators[-1].share.slots
-            positions.append(order.position(step) + slots[slots < order.count(step)])
+            positions.append(order.position(step) + slots[slots < count])
         rows, epochs = order.rows_at(np.concatenate(positions))
         fetch = batches.reader.prepare(Request(rows, epochs))
         edges = edges_of([len(each) for each in positions]).tolist()

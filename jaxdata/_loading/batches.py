@@ -11,7 +11,8 @@ from jaxdata._base.reader import Field, Schema
 from jaxdata._loading.collation import Collator
 from jaxdata._loading.layout import Path, leaves, nested
 from jaxdata._loading.placement import VALID, Batch, Placement, Share, UnevenBatchError
-from jaxdata._order.passes import Pass, Place
+from jaxdata._order.passes import SHORT_MEND, Pass, Place
+from jaxdata._order.ramp import Shape
 
 Served = tuple[Batch | None, Place | None]
 """A step's batch, or None past the end; and the place after it, where only reading can tell."""
@@ -62,45 +63,47 @@ class Batches(ABC):
     def from_epoch(self, first_epoch: int) -> Self:
         return replace(self, order=replace(self.order, first_epoch=first_epoch))
 
-    def collator(self, step: int, size: int, layout: Schema, in_flight: int) -> Collator:
-        share = self._share(step, size, layout)
+    def collator(self, step: int, lead: Shape, layout: Schema, in_flight: int) -> Collator:
+        share = self._share(step, lead, layout)
         return Collator(layout, self.placement, share, self.order.last == "pad", in_flight)
 
     def _arrays(self, layout: Schema) -> dict[Path, Field]:
         valid: dict[Path, Field] = {(VALID,): Field(np.dtype(bool), ())}
         return dict(leaves(layout)) | (valid if self.order.last == "pad" else {})
 
-    def _share(self, step: int, size: int, layout: Schema) -> Share:
+    def _share(self, step: int, lead: Shape, layout: Schema) -> Share:
         shapes = {path: field.shape or () for path, field in self._arrays(layout).items()}
         try:
-            return self.placement.share(size, shapes)
+            return self.placement.share(lead, shapes)
         except UnevenBatchError as error:
-            ways, by = error.args
-        which, mend = self._uneven(step, ways)
-        raise ValueError(f"{which} has {size:,} rows, which {by} can't cut into {ways}. {mend}")
+            axis, ways, by = error.args
+        which, mend = self._uneven(step, axis, ways)
+        rows = f"{lead[axis]:,} rows" + f" along axis {axis} of {lead}" * (len(lead) > 1)
+        raise ValueError(f"{which} has {rows}, which {by} can't cut into {ways}. {mend}")
 
-    def _uneven(self, step: int, ways: int) -> tuple[str, str]:
-        if self.order.ramp.size_at(step) % ways:
-            return f"The batch at step {step:,}", f"Make batch_size a multiple of {ways}."
-        return (
-            f"The last batch, at step {step:,}, is short and",
-            "Pass last='pad' to fill it up, or last='drop' to leave it out.",
-        )
+    def _uneven(self, step: int, axis: int, ways: int) -> tuple[str, str]:
+        full = self.order.ramp.shape_at(step)
+        if not full[axis] % ways:
+            return f"The last batch, at step {step:,}, is short and", SHORT_MEND
+        mend = f"Make batch_size a multiple of {ways}"
+        if len(full) > 1:
+            mend += " there. A sharding is over the whole shape, as in P(None, 'data') for (k, b)"
+        return f"The batch at step {step:,}", f"{mend}."
 
-    def _check_sizes(self, step: int, firsts: list[int], size_at: Callable[[int], int]) -> None:
+    def _check_shapes(self, step: int, firsts: list[int], shape_at: Callable[[int], Shape]) -> None:
         seen = set()
-        for first in step, *(first for first, _ in self.order.ramp.stages), *firsts:
-            if step <= first < self.num_steps and size_at(first) not in seen:
-                seen.add(size_at(first))
-                self._share(first, size_at(first), self.layout)
+        for first in step, *self.order.ramp.firsts, *firsts:
+            if step <= first < self.num_steps and shape_at(first) not in seen:
+                seen.add(shape_at(first))
+                self._share(first, shape_at(first), self.layout)
 
-    def _spec(self, step: int, size: int, layout: Schema) -> dict[str, Any]:
+    def _spec(self, step: int, lead: Shape, layout: Schema) -> dict[str, Any]:
         import jax
 
-        self._share(step, size, layout)
+        self._share(step, lead, layout)
         spec = {}
         for path, field in self._arrays(layout).items():
-            shape, sharding = self.placement.layout(path, (size, *(field.shape or ())))
+            shape, sharding = self.placement.layout(path, lead, field.shape or ())
             dtype = self.placement.dtype(field.dtype)
             spec[path] = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
         return nested(spec, {})

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +15,8 @@ from jaxdata._base.arrays import Array
 from jaxdata._base.reader import Schema
 from jaxdata._loading.layout import Path, leaves, shown
 from jaxdata._loading.placement import VALID, Shapes, Share, UnevenBatchError
-from jaxdata._loading.transfer import ShardedTransfer
+from jaxdata._loading.transfer import ShardedTransfer, slots_in
+from jaxdata._order.ramp import Shape
 
 
 class DevicePlacement:
@@ -35,18 +37,23 @@ class DevicePlacement:
         with jax.enable_x64(self._x64):
             return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
-    def layout(self, path: Path, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any]:
-        return shape, self._sharding(path, len(shape))
+    def layout(self, path: Path, lead: Shape, shape: Shape) -> tuple[Shape, Any]:
+        return lead + shape, self._sharding(path, lead, shape)
 
-    def share(self, size: int, shapes: Shapes) -> Share:
+    def share(self, lead: Shape, shapes: Shapes) -> Share:
         # Rows with no numbers are shared out as a column of numbers would be.
-        whole = {name: (size, *shape) for name, shape in (shapes or {(VALID,): ()}).items()}
-        shardings = {name: self._sharding(name, len(shape)) for name, shape in whole.items()}
-        indices = {name: _local_indices(name, whole[name], shardings[name]) for name in whole}
-        runs = {index[0].indices(size) for each in indices.values() for index in each}
-        slots = np.unique(np.concatenate([np.arange(0), *(np.arange(*run) for run in runs)]))
-        puts = {
-            name: ShardedTransfer(whole[name], each, slots) if each else self._put_uncommitted
+        shapes = shapes or {(VALID,): ()}
+        shardings = {name: self._sharding(name, lead, shape) for name, shape in shapes.items()}
+        held = [
+            slots_in(lead, index).ravel()
+            for name, shape in shapes.items()
+            for index in _local_indices(name, lead, shape, shardings[name])
+        ]
+        slots = np.unique(np.concatenate([np.arange(0), *held]))
+        puts: dict[Path, Callable[[Array], jax.Array]] = {
+            name: ShardedTransfer(lead, shapes[name], each, slots)
+            if each
+            else partial(self._put_uncommitted, lead + shapes[name])
             for name, each in shardings.items()
         }
 
@@ -60,15 +67,18 @@ class DevicePlacement:
 
         return Share(slots, put)
 
-    def _sharding(self, path: Path, rank: int) -> Sharding | None:
-        sharding = self._shardings[path]
+    def _sharding(self, path: Path, lead: Shape, shape: Shape) -> Sharding | None:
+        sharding, rank = self._shardings[path], len(lead + shape)
+        if sharding is None and jax.process_count() > 1:
+            spec = PartitionSpec(*[None] * (len(lead) - 1), "data")
+            return NamedSharding(Mesh(np.array(jax.devices()), ("data",)), spec)
         if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
             return sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
         return sharding
 
-    def _put_uncommitted(self, column: Array) -> jax.Array:
+    def _put_uncommitted(self, shape: Shape, column: Array) -> jax.Array:
         with jax.default_device(self._default_device):
-            array: jax.Array = jax.device_put(column)
+            array: jax.Array = jax.device_put(column.reshape(shape))
         return array
 
 
@@ -93,13 +103,11 @@ def _by_field(sharding: Any, layout: Schema, path: Path) -> dict[Path, Sharding 
 
 
 def _resolve(sharding: Any) -> Any:
-    """None stands for an uncommitted array, which `jit` moves to wherever the parameters are."""
+    """In one process, None gives uncommitted arrays, which `jit` moves to the parameters."""
     if isinstance(sharding, Mapping):
         return {name: _resolve(each) for name, each in sharding.items()}
     if sharding is None:
-        if jax.process_count() == 1:
-            return None
-        return NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec("data"))
+        return None
     if isinstance(sharding, PartitionSpec):
         mesh = jax.sharding.get_mesh()
         if mesh.empty:
@@ -125,24 +133,22 @@ def _resolve(sharding: Any) -> Any:
 
 
 def _local_indices(
-    path: Path, shape: tuple[int, ...], sharding: Sharding | None
+    path: Path, lead: Shape, shape: Shape, sharding: Sharding | None
 ) -> list[tuple[slice, ...]]:
     """The part of a field that each of this process's devices holds."""
     if sharding is None:
-        return [(slice(None),)]
+        return [()]
+    shape = lead + shape
     if isinstance(sharding, NamedSharding):
         for axis, names in enumerate(sharding.spec):
             names = () if names is None else names if isinstance(names, tuple) else (names,)
             ways = math.prod(sharding.mesh.shape[each] for each in names)
-            if shape[axis] % ways and axis == 0:
+            if shape[axis] % ways and axis < len(lead):
                 mesh = dict(sharding.mesh.shape)
-                raise UnevenBatchError(ways, f"{sharding.spec} over the devices {mesh}")
+                raise UnevenBatchError(axis, ways, f"{sharding.spec} over the devices {mesh}")
             if shape[axis] % ways:
                 raise ValueError(
                     f"{sharding.spec} cuts axis {axis} of {shown(path)} between {ways} devices,"
                     f" but its length is {shape[axis]:,}. Make that a multiple of {ways}."
                 )
-    return [
-        index or (slice(None),)
-        for index in sharding.addressable_devices_indices_map(shape).values()
-    ]
+    return [index or () for index in sharding.addressable_devices_indices_map(shape).values()]

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxdata._base.errors import DataError
-from jaxdata._loading.state import Digests, describe_part, digest
-from jaxdata._order.passes import Pass
+from jaxdata._loading.fingerprint import Fingerprint, describe_part, digest
+from jaxdata._order.passes import MOST_ROWS, Pass
 
 
-def check_hosts(order: Pass, data: Digests) -> None:
+def check_hosts(order: Pass, fingerprint: Fingerprint) -> None:
     from jax.experimental.multihost_utils import process_allgather
 
+    data = fingerprint.data
     # Every process must send the same number of words, whichever steps its dataset has.
     parts: Mapping[str, Any] = {
         describe_part("files"): data.get("files"),
@@ -20,7 +21,9 @@ def check_hosts(order: Pass, data: Digests) -> None:
         "the steps that built the dataset, their arguments or the batch strategy": {
             name: value for name, value in data.items() if name not in ("files", "sample")
         },
-        "batch_size": order.ramp.stages,
+        "the mixture's sources, weights or length": fingerprint.mixed(MOST_ROWS),
+        "batch_size": order.ramp.written,
+        "the steps skipped": order.skips.edges,
         "shuffle": order.shuffle,
         "seed": order.seed,
         "epochs": [order.first_epoch, order.epochs],

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from jaxdata._loading.batches import Batches
+from jaxdata._loading.fingerprint import Fingerprint
 from jaxdata._loading.placement import Batch
 from jaxdata._loading.prefetch import Prefetcher
 from jaxdata._loading.sequential import check_reached, check_replayed
-from jaxdata._loading.state import Digests, State, check_place, make_state, read_state
+from jaxdata._loading.state import State, check_place, make_state, read_state
 from jaxdata._order.passes import Place
 
 
@@ -38,7 +39,7 @@ class LoaderIterator:
     it stays at the step that failed, and `next` tries that step again.
     """
 
-    def __init__(self, batches: Batches, data: Digests, prefetch: int, threads: int) -> None:
+    def __init__(self, batches: Batches, data: Fingerprint, prefetch: int, threads: int) -> None:
         """It has no threads until `_begin_at` or `set_state`."""
         self._data, self._prefetch, self._threads = data, prefetch, threads
         self._served, self._waited = 0, 0.0
@@ -75,8 +76,10 @@ class LoaderIterator:
         return iter(self._advance, None)
 
     def progress(self) -> Progress:
-        """The rows served and the rows in the pass. Padding counts in neither."""
-        return Progress(self._place().row, self._batches.total_rows)
+        """The rows served and the rows in the pass. Padding and skipped rows count in neither."""
+        batches = self._batches
+        served = self._place().row if batches.sequential else batches.order.rows_served(self._step)
+        return Progress(served, batches.total_rows)
 
     def stats(self) -> Stats:
         """`batches` served and `wait_seconds` spent in `next`, since the iterator was made."""
@@ -113,7 +116,7 @@ class LoaderIterator:
     ) -> None:
         if not batches.sequential:
             check(batches.place(step))
-        batches.check_from(step)
+        batches.check_from(step := _first_served(batches, step))
         with self._lock:
             self._stop()
             before = self._batches, self._step, self._read_to
@@ -143,14 +146,14 @@ class LoaderIterator:
                 if batch is None:
                     self._ended = self._read_to
                     raise StopIteration
-                if step + 1 == end:
+                if (following := _first_served(self._batches, step + 1)) == end:
                     self._stop()
             except BaseException:
                 self._stop()
                 raise
             self._waited += time.perf_counter() - began
             # Last, so that Ctrl-C during the wait finds the step not yet taken.
-            self._served, self._step, self._read_to = self._served + 1, step + 1, place
+            self._served, self._step, self._read_to = self._served + 1, following, place
             return step, batch
 
     def _running(self) -> Prefetcher:
@@ -159,11 +162,13 @@ class LoaderIterator:
             self._stop()
             batches, step = self._batches, self._step
             # A sequential pass has one thread. Its first job, as the step before, is to replay.
-            steps = range(step - batches.sequential, batches.num_steps)
+            steps = batches.order.skips.kept(step - batches.sequential, batches.num_steps)
             prefetcher = Prefetcher(batches.work(step, self._prefetch + 1), steps, self._prefetch)
             self._when_dropped = weakref.finalize(self, prefetcher.stop)
             self._prefetcher = prefetcher
-            prefetcher.start(1 if batches.sequential else min(self._threads, len(steps)))
+            prefetcher.start(
+                1 if batches.sequential else min(self._threads, batches.num_steps - step)
+            )
             if batches.sequential:
                 place = prefetcher.take(step - 1)[1]
                 check_replayed(self._read_to, place)
@@ -175,3 +180,7 @@ class LoaderIterator:
             self._prefetcher.stop()
             self._when_dropped.detach()
             self._prefetcher = None
+
+
+def _first_served(batches: Batches, step: int) -> int:
+    return min(batches.order.skips.first_kept(step), batches.num_steps)

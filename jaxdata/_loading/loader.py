@@ -2,26 +2,30 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 from jaxdata._base.arguments import INT64_MAX, choice, flag, integer, seed_value
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Schema
-from jaxdata._datasets.dataset import Dataset
+from jaxdata._datasets.dataset import OWNS_ORDER, Dataset
 from jaxdata._datasets.stream import Stream
 from jaxdata._loading.assembly import IndexedBatches
 from jaxdata._loading.batches import Batches
 from jaxdata._loading.collation import VALID_MEND
+from jaxdata._loading.fingerprint import Fingerprint
 from jaxdata._loading.hosts import check_hosts
 from jaxdata._loading.iterator import LoaderIterator
 from jaxdata._loading.layout import dataset_layout
 from jaxdata._loading.placement import VALID, Batch, Placement, placement_for
 from jaxdata._loading.sequential import SequentialBatches, check_reached, sequential_layout
-from jaxdata._loading.state import State, data_digests, digest, make_state
+from jaxdata._loading.state import State, make_state
 from jaxdata._loading.strategies import BatchStrategy, sizes_of
-from jaxdata._order.passes import MOST_EPOCHS, Pass
+from jaxdata._order.passes import MOST_EPOCHS, Pass, is_endless
+from jaxdata._order.skips import runs_of
+
+Size = int | tuple[int, ...]
 
 
 class Loader:
@@ -33,8 +37,9 @@ class Loader:
 
     Args:
         data: A dataset or a stream.
-        batch_size: The rows in a batch, over all processes; a ramp, which gives sizes by their
-            first step, as in `{0: 64, 1000: 256}`; or a `BatchStrategy`.
+        batch_size: The rows in a batch, over all processes; a tuple such as `(k, b)`, for leading
+            axes filled in row order; a ramp, which gives either by their first step, as in
+            `{0: 64, 1000: 256}`; or a `BatchStrategy`.
         shuffle: Gives each epoch its own random order. A stream has its own `shuffle` instead.
         seed: Decides those orders.
         epochs: The epochs in a pass, or None for no end. Batches run across the ends of epochs.
@@ -51,7 +56,7 @@ class Loader:
     def __init__(
         self,
         data: Dataset | Stream,
-        batch_size: int | Mapping[int, int] | BatchStrategy,
+        batch_size: Size | Mapping[int, Size] | BatchStrategy,
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -67,12 +72,15 @@ class Loader:
                 " jd.stream, or jd.Dataset.from_rows, from_arrays or from_source."
             )
         ramp, self._strategy = sizes_of(batch_size, last)
+        epochs = None if epochs is None else integer("epochs", epochs, least=1)
+        size = len(data._reader) if isinstance(data, Dataset) else 0
+        self._epochs = epochs
         order = Pass(
-            size=len(data) if isinstance(data, Dataset) else 0,
+            size=size,
             ramp=ramp,
             shuffle=flag("shuffle", shuffle),
             seed=seed_value(seed),
-            epochs=None if epochs is None else integer("epochs", epochs, least=1),
+            epochs=None if is_endless(size) else epochs,
             last=choice("last", last, "partial", "drop", "pad"),
         )
         self._prefetch = integer("prefetch", prefetch)
@@ -82,18 +90,18 @@ class Loader:
                 "shuffle=True needs a dataset. Shuffle a stream with stream.shuffle(seed,"
                 " buffer=n), which gives each epoch its own order too."
             )
+        if order.shuffle and data._recipe.owns_order:
+            raise ValueError(OWNS_ORDER)
         self._set_up(data, order, placement_for(sharding))
 
     def _set_up(self, data: Dataset | Stream, order: Pass, placement: Placement) -> None:
-        self._data, self._digests = data, dict(data_digests(data._recipe))
-        if self._strategy is not None:
-            self._digests["strategy"] = digest([self._strategy.batch_size])
-        if isinstance(data, Dataset) and not len(data):
+        self._data, self._fingerprint = data, Fingerprint(data._recipe, self._strategy)
+        if not data:
             _check_empty(data, order)
         selected = () if self._strategy else data._recipe.selected()
         if isinstance(data, Dataset) and self._strategy is None:
             layout = dataset_layout(data._reader, data._recipe)
-            _check_layout(layout, len(data) > 0, selected, order)
+            _check_layout(layout, bool(data), selected, order)
             self._serve(IndexedBatches(layout, order, placement.for_layout(layout), data._reader))
         else:
             layout, filled = sequential_layout(data, self._strategy, order)
@@ -105,29 +113,32 @@ class Loader:
         self._batches, self._order, self._passes_from_start = batches, batches.order, 0
         # A resumed run may have left a ramp's earlier stages behind, with the devices they suited.
         # Those are checked by the call that would serve them.
-        batches.check_from(max(0, min(batches.order.ramp.stages[-1][0], batches.num_steps - 1)))
+        batches.check_from(max(0, min(batches.order.ramp.firsts[-1], batches.num_steps - 1)))
 
     def __repr__(self) -> str:
-        order = self._order
+        order, skipped = self._order, [f".skip({run})" for run in self._order.skips.runs]
         return (
             f"Loader({self._data._recipe}, batch_size={self._strategy or order.ramp},"
             f" shuffle={order.shuffle}, seed={order.seed}, epochs={order.epochs},"
             f" last={order.last!r}){f'.epoch({order.first_epoch})' * (order.first_epoch > 0)}"
+            f"{''.join(skipped[:3])}{'...' * (len(skipped) > 3)}"
         )
 
     def __len__(self) -> int:
         self._check_indexed("len()")
         if self._order.epochs is None:
-            raise TypeError("A loader with epochs=None is endless, and has no len().")
-        return self._order.num_steps
+            raise TypeError("A loader with epochs=None, or over an endless mixture, has no len().")
+        return self._order.skips.kept_before(self._order.num_steps)
 
     def __bool__(self) -> bool:
-        return self._batches.num_steps > 0
+        return self._order.skips.first_kept(0) < self._batches.num_steps
 
     def __getitem__(self, step: int) -> Batch:
         """The batch at a step, as quick for any step as for the first."""
         self._check_indexed("loader[step]")
         step = self._batch_step(step)
+        if self._order.skips.first_kept(step) != step:
+            raise IndexError(f"Step {step:,} is skipped. The loader before skip() has its batch.")
         return self._batches.work(step, 1)(step)[0] or {}
 
     def __iter__(self) -> LoaderIterator:
@@ -157,19 +168,34 @@ class Loader:
         """The state just before a step."""
         place = self._batches.place(self._start_step(step))
         check_reached(step, place)
-        return make_state(self._order, self._digests, place)
+        return make_state(self._order, self._fingerprint, place)
 
     def epoch(self, epoch: int) -> "Loader":
         """A loader of exactly that epoch, counted from 0."""
         first_epoch = integer("epoch", epoch, most=MOST_EPOCHS)
+        if is_endless(self._order.size):
+            raise TypeError("An endless mixture has no epochs. Use loader.iter(step=...).")
         return self._with(order=replace(self._order, first_epoch=first_epoch, epochs=1))
+
+    def skip(self, steps: Iterable[int]) -> "Loader":
+        """The same pass without the batches of these steps, which are never read.
+
+        The other steps keep their numbers, and a state loads with any steps skipped.
+        """
+        self._check_indexed("skip")
+        runs = runs_of(steps)
+        if runs:
+            self._batch_step(max(run[-1] for run in runs))
+        return self._with(order=replace(self._order, skips=self._order.skips.including(runs)))
 
     def slice(self, start: int | None, end: int | None) -> "Loader":
         """The same settings over `data[start:end]`."""
         if isinstance(self._data, Stream):
             raise TypeError("A stream can't be sliced. For its first rows, use stream.take(n).")
         data, loader = self._data[start:end], copy.copy(self)
-        order = replace(self._order, size=len(data))
+        order = replace(self._order, size=len(data._reader))
+        if self._data._endless and not data._endless:
+            order = replace(order, epochs=self._epochs)
         loader._set_up(data, order, self._batches.placement)
         return loader
 
@@ -182,7 +208,7 @@ class Loader:
 
         This is a collective: call it on all of them.
         """
-        check_hosts(self._order, self._digests)
+        check_hosts(self._order, self._fingerprint)
 
     def _with(self, **changes: Any) -> "Loader":
         loader = copy.copy(self)
@@ -191,7 +217,7 @@ class Loader:
 
     def _iterate(self, step: int, state: Mapping[str, Any] | None, check: bool) -> LoaderIterator:
         step = self._start_step(step)
-        iterator = LoaderIterator(self._batches, self._digests, self._prefetch, self._threads)
+        iterator = LoaderIterator(self._batches, self._fingerprint, self._prefetch, self._threads)
         if state is not None:
             if step:
                 raise ValueError("Give iter a step or a state, not both: a state has its own step.")
@@ -241,10 +267,9 @@ def _check_layout(layout: Schema, has_rows: bool, selected: tuple[str, ...], ord
         warnings.warn(message, stacklevel=4)
 
 
-def _check_empty(data: Dataset, order: Pass) -> None:
-    for step in data._recipe.steps():
-        if step.problem:
-            raise DataError(f"The dataset has no rows. {step.problem}")
+def _check_empty(data: Dataset | Stream, order: Pass) -> None:
+    if problem := data._recipe.first_problem():
+        raise DataError(f"The dataset has no rows. {problem}")
     if order.epochs is None:
         raise DataError(
             f"{data._recipe} has no rows, so epochs=None would never give a batch. Give it more"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxdata._base.arguments import integer
 from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.reader import Schema
 from jaxdata._loading.layout import Path
+from jaxdata._order.ramp import Shape
 
 Shapes = Mapping[Path, tuple[int, ...]]
 Batch = dict[str, Any]
@@ -21,8 +23,8 @@ VALID = "valid"
 class Share:
     """This process's part of a batch.
 
-    `slots` are its rows' places in the batch, ascending and each once. `put` takes arrays of just
-    those rows, and may be called from any thread.
+    `slots` are its rows' places in the batch, counted in row order, ascending and each once. `put`
+    takes arrays of just those rows, along one axis, and may be called from any thread.
     """
 
     slots: Ints
@@ -30,7 +32,7 @@ class Share:
 
 
 class UnevenBatchError(ValueError):
-    """A batch's rows can't be dealt out equally. `args` are into how many shares, and by what."""
+    """A batch's rows can't be dealt out equally. `args` are the axis, the shares, and by what."""
 
 
 class Placement(Protocol):
@@ -40,18 +42,19 @@ class Placement(Protocol):
     def dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """The dtype in which values of `dtype` arrive."""
 
-    def share(self, size: int, shapes: Shapes) -> Share:
-        """For a batch of `size` rows whose numeric fields have these shapes in one row."""
+    def share(self, lead: Shape, shapes: Shapes) -> Share:
+        """For a batch of these leading axes, whose numeric fields have these shapes in one row."""
 
-    def layout(self, path: Path, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any]:
-        """The shape and sharding in which a field of this global shape arrives."""
+    def layout(self, path: Path, lead: Shape, shape: Shape) -> tuple[Shape, Any]:
+        """The shape and sharding in which such a field arrives."""
 
 
 @dataclass(frozen=True)
 class Host:
     """A `sharding` for batches of numpy arrays, made without JAX.
 
-    Each batch is cut into `count` equal runs of rows, and this is the one numbered `index`.
+    Each batch is cut into `count` equal runs of rows, and this is the one numbered `index`. A
+    batch with several leading axes is cut along the last of them.
     """
 
     index: int = 0
@@ -73,14 +76,19 @@ class HostPlacement:
     def dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         return dtype
 
-    def share(self, size: int, shapes: Shapes) -> Share:
-        rows, over = divmod(size, self.host.count)
-        if over:
-            raise UnevenBatchError(self.host.count, str(self.host))
-        return Share(self.host.index * rows + np.arange(rows), dict)
+    def share(self, lead: Shape, shapes: Shapes) -> Share:
+        if lead[-1] % self.host.count:
+            raise UnevenBatchError(len(lead) - 1, self.host.count, str(self.host))
+        runs = np.arange(prod(lead)).reshape(*lead[:-1], self.host.count, -1)
+        slots = runs[..., self.host.index, :]
 
-    def layout(self, path: Path, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any]:
-        return (shape[0] // self.host.count, *shape[1:]), None
+        def put(columns: Mapping[Path, Array]) -> dict[Path, Array]:
+            return {path: c.reshape(*slots.shape, *c.shape[1:]) for path, c in columns.items()}
+
+        return Share(slots.ravel(), put)
+
+    def layout(self, path: Path, lead: Shape, shape: Shape) -> tuple[Shape, Any]:
+        return (*lead[:-1], lead[-1] // self.host.count, *shape), None
 
 
 def placement_for(sharding: Any) -> Placement:

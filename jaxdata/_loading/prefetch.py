@@ -5,7 +5,9 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from queue import SimpleQueue
 
 from jaxdata._base.cancelling import Cancelled, unwanted
@@ -35,9 +37,8 @@ class Prefetcher:
     Without threads, `take` does the work itself, so a step's batch never depends on them.
     """
 
-    def __init__(self, work: Work, steps: range, depth: int) -> None:
-        self._work, self._depth = work, depth
-        self._next, self._end = steps.start, steps.stop
+    def __init__(self, work: Work, steps: Iterator[int], depth: int) -> None:
+        self._work, self._steps, self._depth = work, steps, depth
         self._jobs: dict[int, _Job] = {}
         self._queue: SimpleQueue[_Job | None] = SimpleQueue()
         self._stopped, self._deadline = False, 0.0
@@ -62,7 +63,7 @@ class Prefetcher:
             except RuntimeError:  # Python 3.12 refuses once the main thread has ended.
                 self._threads.pop()
         if self._threads:
-            self._submit(self._next + self._depth)
+            self._submit(self._depth)
 
     def take(self, step: int) -> Served:
         """The batch of a step, or its error. Steps must be taken in order."""
@@ -71,7 +72,7 @@ class Prefetcher:
             if job.error:
                 raise job.error
             if job.served:
-                self._submit(step + 1 + self._depth)
+                self._submit(1)
                 return job.served
         return self._work(step)
 
@@ -86,11 +87,10 @@ class Prefetcher:
                 thread.join(self._deadline - time.monotonic())
         self._jobs.clear()
 
-    def _submit(self, until: int) -> None:
-        while self._next < min(until, self._end):
-            job = self._jobs[self._next] = _Job(self._next)
+    def _submit(self, count: int) -> None:
+        for step in islice(self._steps, count):
+            job = self._jobs[step] = _Job(step)
             self._queue.put(job)
-            self._next += 1
 
     def _serve(self) -> None:
         unwanted.set(lambda: self._stopped)

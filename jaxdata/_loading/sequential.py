@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
+from math import prod
 from typing import Any, ClassVar
 
 from jaxdata._base.cancelling import Cancelled, check_wanted
@@ -18,10 +19,11 @@ from jaxdata._datasets.stream import Stream
 from jaxdata._datasets.walking import chunks
 from jaxdata._loading.batches import Batches, Served
 from jaxdata._loading.collation import Collator
+from jaxdata._loading.fingerprint import digest
 from jaxdata._loading.layout import first_rows, layout_of, leaves, reshaped
-from jaxdata._loading.state import digest
 from jaxdata._loading.strategies import BatchStrategy, cut
 from jaxdata._order.passes import MOST_ROWS, Pass, Place
+from jaxdata._order.ramp import Shape
 
 # A strategy's batches can have many shapes, and each shape has its own buffers.
 _MOST_COLLATORS = 16
@@ -152,7 +154,7 @@ class SequentialBatches(Batches):
 
     def check_from(self, step: int) -> None:
         if self.layout and (self.strategy is None or self.order.last == "pad"):
-            self._check_sizes(step, [], self.order.ramp.size_at)
+            self._check_shapes(step, [], self.order.ramp.shape_at)
 
     def spec(self, step: int) -> dict[str, Any]:
         replay = self.work(step, 1)
@@ -161,19 +163,19 @@ class SequentialBatches(Batches):
             raise IndexError(f"There is no step {step:,}: the pass is over by then.")
         return self._spec(step, *self.form(step, found))
 
-    def form(self, step: int, found: _Cut) -> tuple[int, Schema]:
-        """The size and layout of a batch. Under a strategy, its first row decides its shapes."""
-        size = self.order.ramp.size_at(step) if self.order.last == "pad" else len(found.rows)
-        if len(found.rows) > size:
+    def form(self, step: int, found: _Cut) -> tuple[Shape, Schema]:
+        """A batch's leading axes and layout. Under a strategy, its first row decides its shapes."""
+        lead = self.order.shape(step, len(found.rows))
+        if len(found.rows) > (size := prod(lead)):
             raise ValueError(
                 f"The strategy gave {len(found.rows):,} rows at step {step:,}, but last='pad' needs"
                 f" at most its batch_size, {size:,}."
             )
-        return size, self.layout if self.strategy is None else reshaped(self.layout, found.rows[0])
+        return lead, self.layout if self.strategy is None else reshaped(self.layout, found.rows[0])
 
-    def _uneven(self, step: int, ways: int) -> tuple[str, str]:
+    def _uneven(self, step: int, axis: int, ways: int) -> tuple[str, str]:
         if self.strategy is None:
-            return super()._uneven(step, ways)
+            return super()._uneven(step, axis, ways)
         return (
             f"The strategy's batch at step {step:,}",
             f"Give the strategy a batch_size that is a multiple of {ways}, and pass last='pad'.",
@@ -217,11 +219,11 @@ class _Replay:
         """There is nothing to do but read on."""
 
     def _build(self, step: int, found: _Cut) -> Any:
-        size, layout = self._batches.form(step, found)
-        key = size, *leaves(layout)
+        lead, layout = self._batches.form(step, found)
+        key = lead, *leaves(layout)
         collator = self._collators.pop(key, None)
         self._collators[key] = collator = collator or self._batches.collator(
-            step, size, layout, self._in_flight
+            step, lead, layout, self._in_flight
         )
         if len(self._collators) > _MOST_COLLATORS:
             del self._collators[next(iter(self._collators))]

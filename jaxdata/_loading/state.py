@@ -1,8 +1,5 @@
 """The saved state: what it holds, and whether it belongs to a loader. See docs/order.md."""
 
-import hashlib
-import json
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,51 +7,17 @@ import numpy as np
 
 from jaxdata._base.arguments import flag, integer, seed_value
 from jaxdata._base.errors import StateError
-from jaxdata._datasets.recipe import Recipe
+from jaxdata._loading.fingerprint import Fingerprint
 from jaxdata._order.passes import MOST_EPOCHS, Pass, Place
 from jaxdata._order.ramp import Ramp
 
 State = dict[str, Any]
-Digests = Mapping[str, str]
 
 _VERSION = 1
 _OVERRIDE = "To resume at that step all the same, pass check=False."
-_PARTS = {
-    "steps": "the chain of steps that built the dataset",
-    "files": "the data files (their number, order, or counts of rows, tokens or bytes)",
-    "sample": "the rows or tokens sampled from the data",
-    "select": "the fields kept by select or drop",
-    "tokenize": "the tokenizer, or the field or eos given with it",
-    "drop": "the fields left out by drop",
-    "indices": "the rows picked by ds[indices] or by filter",
-    "buffer": "the seed or the buffer of the stream's shuffle",
-    "strategy": "whether batch_size is a batch strategy, or that strategy's batch_size",
-    "shuffle": "the seed of the dataset's shuffle",
-}
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:16]
-
-
-def data_digests(recipe: Recipe) -> Digests:
-    """A digest for each kind of part, so that their number doesn't grow with the dataset."""
-    parts: defaultdict[str, list[Any]] = defaultdict(list)
-    for step in recipe.steps():
-        parts["steps"].append([step.name, len(step.inputs)])
-        if step.files:
-            parts["files"].append(step.files.counts())
-            parts["sample"].append(step.files.sample())
-        if step.arguments:
-            parts[step.name].append(step.arguments)
-    return {name: digest(values) for name, values in parts.items()}
-
-
-def describe_part(name: str) -> str:
-    return _PARTS.get(name, f"the arguments of {name}")
-
-
-def make_state(order: Pass, data: Digests, place: Place) -> State:
+def make_state(order: Pass, data: Fingerprint, place: Place) -> State:
     state = {
         "version": _VERSION,
         "first_epoch": order.first_epoch,
@@ -64,12 +27,13 @@ def make_state(order: Pass, data: Digests, place: Place) -> State:
         "shuffle": order.shuffle,
         "seed": order.seed,
         "last": order.last,
-        "data": dict(data),
+        "data": dict(data.data),
     }
-    return state if place.cuts is None else state | {"cuts": place.cuts}
+    optional = {"mix": data.mixed(place.row), "cuts": place.cuts}
+    return state | {name: value for name, value in optional.items() if value is not None}
 
 
-def read_state(state: Any, order: Pass, data: Digests, check: bool) -> State:
+def read_state(state: Any, order: Pass, data: Fingerprint, check: bool) -> State:
     """A state that is whole, and that was saved with this recipe."""
     saved = _parsed(state)
     if flag("check", check):
@@ -126,6 +90,7 @@ def _parsed(state: Any) -> State:
                 "last": str(state["last"]),
                 "cuts": str(state["cuts"]) if "cuts" in state else None,
                 "data": {str(name): str(value) for name, value in dict(state["data"]).items()},
+                "mix": _parsed_mix(state["mix"]) if "mix" in state else None,
             }
     except KeyError as error:
         raise StateError(f"The state has no {error}, so it is not a whole one. {mend}") from None
@@ -139,18 +104,21 @@ def _parsed(state: Any) -> State:
     return saved
 
 
-def _check_recipe(saved: State, order: Pass, data: Digests) -> None:
+def _parsed_mix(mix: Any) -> State:
+    return {
+        "sources": [[str(name), str(each)] for name, each in mix["sources"]],
+        "stages": [[integer("a stage's row", row), str(each)] for row, each in mix["stages"]],
+        "length": None if mix["length"] is None else integer("length", mix["length"]),
+    }
+
+
+def _check_recipe(saved: State, order: Pass, data: Fingerprint) -> None:
     differences = [
         f"{name} (it was {saved[name]!r}, and is now {getattr(order, name)!r})"
         for name in ("shuffle", "seed", "last")
         if saved[name] != getattr(order, name)
     ]
-    parts = [
-        name for name in {**data, **saved["data"]} if data.get(name) != saved["data"].get(name)
-    ]
-    if "files" in parts and "sample" in parts:
-        parts.remove("sample")
-    differences += map(describe_part, parts)
+    differences += data.differences(saved["data"], saved["mix"], saved["row"])
     if differences:
         raise StateError(
             f"The state was saved by a loader that differs in {'; and in '.join(differences)}."
@@ -169,10 +137,10 @@ def _check_past(saved: State, order: Pass, place: Place) -> None:
         )
     if step == place.step and past == place.past:
         return
-    later = [stage for stage in order.ramp.stages if stage[0] > step]
-    ramp = Ramp([*past, (step, order.ramp.size_at(step)), *later])
+    later = [stage for stage in order.ramp.written.items() if stage[0] > step]
+    ramp = Ramp([*past, (step, order.ramp.shape_at(step)), *later])
     raise StateError(
         f"The {step:,} steps before this state had batch_size {Ramp(past)}, counting any short last"
         f" batch, but this loader has batch_size {order.ramp}, so rows would be repeated or lost."
-        f" Keep the past with a ramp: batch_size={dict(ramp.stages)}."
+        f" Keep the past with a ramp: batch_size={ramp.written}."
     )

@@ -80,6 +80,17 @@ def sizes_of(batch_size: Any, last: str) -> tuple[Ramp, BatchStrategy | None]:
     return Ramp.of(size), _fresh(batch_size)
 
 
+def rows_before(step: int, batch_size: Any) -> int:
+    """The rows in the steps before `step`, for a `batch_size` as a `Loader` takes it.
+
+    This is the key of `after_rows` for a mixture's stage that begins at that step.
+    """
+    ramp, strategy = sizes_of(batch_size, "partial")
+    if strategy is not None:
+        raise TypeError("Under a batch strategy only the rows can tell. Use the state's 'row'.")
+    return ramp.rows_before(integer("step", step))
+
+
 def cut(strategy: BatchStrategy, items: Iterable[Item]) -> Iterator[tuple[list[Any], bool]]:
     """Each batch, and whether it was forced."""
     strategy = _fresh(strategy)

@@ -7,9 +7,11 @@ hangs in a thread.
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Sharding
 
 from jaxdata._base.arrays import Array, Ints
+from jaxdata._order.ramp import Shape
 
 # `make_array_from_callback` checks its arguments for longer than the transfer takes on CPU, all
 # under the GIL, and then ends in this private function. Skipping the checks for arrays like one
@@ -19,21 +21,22 @@ if jax.__version_info__ <= _NEWEST_TESTED_JAX:
     from jax._src.interpreters.pxla import batched_device_put
 
 
-class ShardedTransfer:
-    """For columns of one dtype that hold the rows `slots` of a global array of this shape."""
+def slots_in(lead: Shape, index: tuple[slice, ...]) -> Ints:
+    """The places, in row order, of the rows in a part of a batch. They keep the part's shape."""
+    slots = np.zeros((), np.int64)
+    for size, part in zip(lead, (*index, *[slice(None)] * len(lead)), strict=False):
+        slots = slots[..., None] * size + np.arange(*part.indices(size))
+    return slots
 
-    def __init__(self, shape: tuple[int, ...], sharding: Sharding, slots: Ints) -> None:
-        self._shape, self._sharding = shape, sharding
-        self._devices, self._parts = [], []
-        # Where each device's rows lie among this process's, by their first row in the batch.
-        self._local = {None: slice(None)}
-        for device, index in sharding.addressable_devices_indices_map(shape).items():
-            rows = (index or [slice(None)])[0]
-            self._local[rows.start] = slice(
-                *slots.searchsorted(rows.indices(shape[0])[:2]).tolist()
-            )
-            self._devices.append(device)
-            self._parts.append(self._part(index))
+
+class ShardedTransfer:
+    """For columns of one dtype that hold the rows `slots` of a global array."""
+
+    def __init__(self, lead: Shape, shape: Shape, sharding: Sharding, slots: Ints) -> None:
+        self._lead, self._shape, self._sharding, self._slots = lead, lead + shape, sharding, slots
+        self._found: dict[Any, Any] = {}
+        indices = sharding.addressable_devices_indices_map(self._shape)
+        self._devices, self._parts = list(indices), list(map(self._part, indices.values()))
         self._checked_type: Any = None
 
     def __call__(self, column: Array) -> jax.Array:
@@ -47,5 +50,11 @@ class ShardedTransfer:
             self._checked_type = array.aval
         return array
 
-    def _part(self, index: Any) -> tuple[slice, ...]:
-        return self._local[index[0].start], *index[1:]
+    def _part(self, index: Any) -> tuple[Any, ...]:
+        """Where a device's part lies in a column. Along one axis its rows are consecutive."""
+        index = index or ()
+        rank = len(self._lead)
+        if (key := tuple(part.start for part in index[:rank])) not in self._found:
+            rows = self._slots.searchsorted(slots_in(self._lead, index))
+            self._found[key] = rows if rank > 1 else slice(int(rows[0]), int(rows[-1]) + 1)
+        return self._found[key], *index[rank:]

@@ -1,14 +1,24 @@
 """A pass: which rows of a dataset each step holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 
 from jaxdata._base.arrays import Ints
 from jaxdata._order.permutation import Permutation
-from jaxdata._order.ramp import Ramp
+from jaxdata._order.ramp import Ramp, Shape
+from jaxdata._order.skips import Skips
 
 # A position and an epoch number add up to no more than int64 holds.
 MOST_ROWS = MOST_EPOCHS = 2**62 - 1
+# An endless mixture has `MOST_ROWS`, and is still endless without its first rows.
+MOST_FINITE = 2**56
+
+SHORT_MEND = "Pass last='pad' to fill it up, or last='drop' to leave it out."
+
+
+def is_endless(size: int) -> bool:
+    return size > MOST_FINITE
 
 
 @dataclass(frozen=True)
@@ -38,9 +48,10 @@ class Pass:
     epochs: int | None
     last: str
     first_epoch: int = 0
+    skips: Skips = field(default_factory=Skips)
 
     def __post_init__(self) -> None:
-        if self.size * (self.epochs or 1) > MOST_ROWS:
+        if self.epochs and self.size * self.epochs > MOST_ROWS:
             raise ValueError(f"{self.epochs:,} epochs are too many to count. Use epochs=None.")
 
     @cached_property
@@ -53,23 +64,36 @@ class Pass:
 
     @property
     def total_rows(self) -> int | None:
-        return None if self.epochs is None else self.num_rows
+        return None if self.epochs is None else self.rows_served(self.num_steps)
+
+    def rows_served(self, step: int) -> int:
+        """Before `step`, and not in a skipped batch."""
+        return self.skips.kept_before(step, self.position)
 
     @cached_property
     def num_steps(self) -> int:
         return self.ramp.whole_steps(self.num_rows - 1) + 1 if self.num_rows else 0
 
     def position(self, step: int) -> int:
-        """The rows served before `step`."""
+        """The rows in the steps before `step`."""
         return min(self.ramp.rows_before(step), self.num_rows)
 
     def count(self, step: int) -> int:
         """The rows of the dataset in a step's batch."""
         return self.position(step + 1) - self.position(step)
 
-    def batch_size(self, step: int) -> int:
-        """The rows in a step's batch, padding included."""
-        return self.ramp.size_at(step) if self.last == "pad" else self.count(step)
+    def shape(self, step: int, count: int | None = None) -> Shape:
+        """The leading axes of a step's batch, or of one of `count` rows, padding included."""
+        full, count = self.ramp.shape_at(step), self.count(step) if count is None else count
+        if self.last == "pad":
+            return full
+        first, over = divmod(count, prod(full[1:]))
+        if over:
+            raise ValueError(
+                f"The last batch, at step {step:,}, is short, and its {count:,} rows don't make a"
+                f" shape like {full}. {SHORT_MEND}"
+            )
+        return first, *full[1:]
 
     def place(self, step: int) -> Place:
         row, past = self.position(step), self.ramp.past(step, self.count(max(step - 1, 0)))

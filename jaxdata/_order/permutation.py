@@ -5,7 +5,7 @@ from math import isqrt
 
 import numpy as np
 
-from jaxdata._base.arrays import Ints
+from jaxdata._base.arrays import Ints, groups
 from jaxdata._order.hashing import Words, hashed, row_keys
 
 # A Feistel network over a few values reaches some orders more often than others, however many
@@ -30,8 +30,22 @@ class Permutation:
             return indices
         distinct, which = np.unique(np.atleast_1d(epochs), return_inverse=True)
         keys = row_keys(self.tag, self.seed, distinct, self.size)
-        permute = _sorted if self.size <= _LONGEST_SORTED else _feistel
-        return permute(self.size, keys, np.broadcast_to(which, indices.shape), indices)
+        sizes = np.full(len(keys), self.size)
+        return permuted(sizes, keys, np.broadcast_to(which, indices.shape), indices)
+
+
+def permuted(sizes: Ints, keys: Words, which: Ints, indices: Ints) -> Ints:
+    """The value at each index of its own permutation, of `sizes[which]` under `keys[which]`."""
+    if sizes.min() > _LONGEST_SORTED:
+        return _feistel(sizes, keys, which, indices)
+    values = np.empty_like(indices)
+    for size, these in groups(np.where(sizes > _LONGEST_SORTED, 0, sizes)[which]):
+        used, among = np.unique(which[these], return_inverse=True)
+        if size:
+            values[these] = _sorted(size, keys[used], among, indices[these])
+        else:
+            values[these] = _feistel(sizes[used], keys[used], among, indices[these])
+    return values
 
 
 def buffer_order(size: int, seed: int, epoch: int, number: int) -> Ints:
@@ -49,21 +63,23 @@ def _sorted(size: int, keys: Words, which: Ints, indices: Ints) -> Ints:
     return values
 
 
-def _feistel(size: int, keys: Words, which: Ints, indices: Ints) -> Ints:
-    height = isqrt(size - 1) + 1
-    width = -(-size // height)
-    round_keys = hashed(keys, np.arange(_ROUNDS)[:, None])
+def _feistel(sizes: Ints, keys: Words, which: Ints, indices: Ints) -> Ints:
+    heights = np.array([isqrt(size - 1) + 1 for size in sizes.tolist()])
+    shapes = np.array([heights, -(-sizes // heights), sizes], np.uint64)
+    table = np.concatenate([shapes, hashed(keys, np.arange(_ROUNDS)[:, None])])
     values = indices.astype(np.uint64)
     walking = np.arange(len(values))
     while len(walking):
-        left = values[walking] // np.uint64(width)
-        right = values[walking] - left * np.uint64(width)
-        sides = np.uint64(height), np.uint64(width)
-        for key in round_keys if len(keys) == 1 else round_keys[:, which[walking]]:
+        columns = table if len(keys) == 1 else table.take(which[walking], axis=1)
+        height, width, size, *round_keys = columns
+        left = values[walking] // width
+        right = values[walking] - left * width
+        sides = height, width
+        for key in round_keys:
             left += (hashed(key, right) >> np.uint64(32)) * sides[0] >> np.uint64(32)
             # The sum modulo the side: the difference wraps, and loses, unless it is the answer.
             left, right, sides = right, np.minimum(left, left - sides[0]), sides[::-1]
-        values[walking] = left * np.uint64(width) + right
+        values[walking] = left * width + right
         # The rectangle is a little larger than `size`. Values beyond it go round again.
         walking = walking[values[walking] >= size]
     return values.view(np.int64)

@@ -1,6 +1,5 @@
 """Where a dataset is cut into parts."""
 
-import math
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import accumulate
@@ -9,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._base.arguments import weight
+
 
 def split_edges(size: int, shares: float | Sequence[float]) -> list[int]:
     """The first row of each part, and `size`."""
     if isinstance(shares, Sequence | np.ndarray) and not isinstance(shares, str):
-        weights = [_exact(share) for share in shares]
+        weights = [_share(share) for share in shares]
         if not any(weights):
             raise ValueError(f"split needs a share above 0, but got {shares!r}.")
     else:
-        first = _exact(shares)
+        first = _share(shares)
         if first > 1:
             raise ValueError(
                 f"split({shares}) asks for more than the whole dataset. Give a share from 0 to 1,"
@@ -28,10 +29,7 @@ def split_edges(size: int, shares: float | Sequence[float]) -> list[int]:
     return [0, *(round(size * so_far / total) for so_far in accumulate(weights))]
 
 
-def _exact(share: Any) -> Fraction:
+def _share(share: Any) -> Fraction:
     if isinstance(share, bool) or not isinstance(share, Real):
         raise TypeError(f"split takes a number or a list of numbers, but got {share!r}.")
-    if not math.isfinite(share) or share < 0:
-        raise ValueError(f"A share must be finite and not negative, but got {share!r}.")
-    # Through its text, so that 0.9 is nine tenths and not the nearest binary fraction.
-    return Fraction(str(share))
+    return weight("A share", share)

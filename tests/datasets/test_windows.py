@@ -119,7 +119,7 @@ def test_a_token_that_int32_cannot_hold_is_an_error(tmp_path, dtype, token):
     oracle.write_shard(tmp_path / "s", [[1, 2, 2**31 - 1], [4, token]], dtype)
     rows = jd.load(tmp_path).windows(2)
     assert rows[0]["targets"].tolist() == [2, 2**31 - 1]
-    with pytest.raises(jd.DataError, match=rf"{token:,} in document 1 of .*s\.idx.*int32"):
+    with pytest.raises(jd.DataError, match=rf"{token:,} in .*document 1 of .*s\.idx.*int32"):
         rows[1]
 
 
@@ -131,5 +131,5 @@ def test_bad_arguments(corpus):
         documents.windows(4.0)
     with pytest.raises(ValueError, match="'drop', 'pad'"):
         documents.windows(4, tail="keep")
-    with pytest.raises(TypeError, match="need documents"):
+    with pytest.raises(TypeError, match="needs documents"):
         documents.windows(4).windows(2)

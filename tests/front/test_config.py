@@ -104,3 +104,90 @@ def test_mistakes_name_the_file(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises((ValueError, TypeError), match=f"(?s){name}.*{message}"):
         jd.from_config(tmp_path / name)
+
+
+def test_recipes_are_those_built_by_hand(tmp_path):
+    for name in "a", "b":
+        jd.write(tmp_path / name, oracle.counting_documents([9, 3, 20] * 9, first=ord(name) ** 2))
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    (tmp_path / "t.jinja").write_text(template)
+    pairs = [{"prompt": "q", "chosen": "a" * k, "rejected": "b"} for k in range(9)]
+    pairs = jd.load(oracle.write_jsonl(tmp_path / "pairs.jsonl", pairs))
+    a, b = jd.load(tmp_path / "a"), jd.load(tmp_path / "b")
+    sides = {
+        s: pairs.rename({s: "completion"}).chat("bytes", template=template)
+        for s in ("chosen", "rejected")
+    }
+    sources = {
+        "b": b.split(0.5)[0].pack(32, max_segments=2),
+        "a": a.windows(32),
+        "chat": sides["chosen"].pad(32, side="left"),
+    }
+    mixed = jd.mix(
+        sources, {"a": 7, "b": 3}, seed=4, after_rows={10: {"chat": 1, "a": 1}}, length=40
+    )
+    recipes = {
+        """
+        train.b = "b"
+        train.a = { source = "a", split = false, windows = 32 }
+        train.chat.source = "pairs.jsonl"
+        train.chat.split = false
+        train.chat.rename = { chosen = "completion" }
+        train.chat.CHAT
+        train.chat.pad = { seq_len = 32, side = "left" }
+        split = 0.5
+        pack = { seq_len = 32, max_segments = 2 }
+        weights = { a = 7, b = 3 }
+        after_rows.10 = { chat = 1, a = 1 }
+        length = 40
+        seed = 4
+        shuffle = true
+        maxtext = true
+        skip = [0, { start = 3, stop = 5 }]
+        """: jd.Loader(mixed.map(jd.maxtext, batched=True), (2, 2), last="pad").skip([0, 3, 4]),
+        """
+        train = "pairs.jsonl"
+        zip.chosen.rename = { chosen = "completion" }
+        zip.rejected.rename = { rejected = "completion" }
+        CHAT
+        pad = 32
+        """: jd.Loader(jd.zip({s: each.pad(32) for s, each in sides.items()}), (2, 2), last="pad"),
+        """
+        train = { b = "b", a = "a" }
+        weights = { a = 7, b = 3 }
+        megatron = { seq_len = 8, num_samples = 50, split = "9,1" }
+        seed = 3
+        """: jd.Loader(
+            jd.megatron(
+                {tmp_path / "b": 3, tmp_path / "a": 7}, 8, seed=3, num_samples=50, split="9,1"
+            ),
+            (2, 2),
+            last="pad",
+        ),
+    }
+    for text, expected in recipes.items():
+        text = text.replace("CHAT", 'chat = { tokenizer = "bytes", template = "t.jinja" }')
+        (tmp_path / "c.toml").write_text(f'[data]\nbatch_size = [2, 2]\nlast = "pad"\n{text}')
+        loader = jd.from_config(tmp_path / "c.toml")
+        assert oracle.plain(list(loader)) == oracle.plain(list(expected))
+        assert loader.state(3) == expected.state(3)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"train": {"a": "s"}}, "go together"),
+        ({"weights": {"a": 1}}, "go together"),
+        ({"length": 5}, "is for a mixture"),
+        ({"windows": 4, "pack": 4}, "both windows and pack"),
+        ({"train": {"a": {"source": "s", "pakc": 4}}, "weights": {"a": 1}}, "Did you mean 'pack'"),
+        ({"megatron": 4, "seed": 0, "split": 0.9}, "doesn't apply"),
+        ({"megatron": 4}, "seed"),
+        ({"windows": 4, "skip": [{"start": 1}]}, "start and stop"),
+    ],
+)
+def test_recipes_that_cannot_work(tmp_path, monkeypatch, data, message):
+    monkeypatch.chdir(tmp_path)
+    jd.write("s", [range(50)])
+    with pytest.raises(ValueError, match=message):
+        jd.from_config({"data": {"train": "s", "batch_size": 2, **data}})

@@ -5,12 +5,13 @@ import shutil
 import socket
 from contextlib import ExitStack
 
+import jax
 import numpy as np
 import pytest
 
 import jaxdata as jd
 from tests import oracle, processes
-from tests.loading.worker import SHARDINGS
+from tests.loading.worker import SHARDINGS, mixture
 
 DOCUMENTS = oracle.counting_documents([7, 0, 50, 1, 33, 9, 61, 4], first=0)
 ROWS = oracle.windows(DOCUMENTS, 4)
@@ -98,3 +99,25 @@ def test_sequential_passes_give_the_same_batches_and_end_together(tmp_path):
                 [ids[k : k + 4], valid[k : k + 4], names[k + 2 * index :][:2]] for k in (0, 4, 8)
             ]
             assert found["state"] == first["state"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_evaluation_counts_every_target_once(tmp_path, count):
+    expected = sum(3 * token + (token + 1) ** 2 for each in DOCUMENTS for token in each[:-1])
+    for process in cluster("evaluation", count, tmp_path):
+        assert [found["loss"] for found in process] == [expected] * 4
+        assert process[2]["shape"] == [3, 8 if count == 1 else 1, 7]
+
+
+def test_orbax_saves_on_2_processes_and_restores_on_1(tmp_path):
+    import orbax.checkpoint as ocp
+
+    (found,), _ = cluster("checkpointed", 2, tmp_path)
+    model = {"seen": jax.numpy.zeros((2, 8, 4), "int32")}
+    items = {"model": ocp.args.StandardRestore(model), "data": ocp.args.JsonRestore()}
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        restored = manager.restore(manager.latest_step(), args=ocp.args.Composite(**items))
+    assert restored["model"]["seen"].tolist() == found["seen"]
+    loader = jd.Loader(mixture(jd.load(tmp_path / "1/data").windows(4)), (2, 8))
+    with loader.iter(state=restored["data"]) as iterator:
+        assert (iterator.step, next(iterator)["inputs"].tolist()) == (3, found["next"])

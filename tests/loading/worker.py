@@ -24,12 +24,14 @@ SHARDINGS = {
     "permuted": ([5, 0, 7, 2, 1, 6, 3, 4], P("data")),
     "replicated": (range(8), P()),
 }
+SCATTERED = [5, 0, 7, 2, 1, 6, 3, 4], P("model", "data")
 
 
 def sharding_for(name):
-    if SHARDINGS[name] is None:
-        return None
-    devices, spec = SHARDINGS[name]
+    return SHARDINGS[name] and on_devices(*SHARDINGS[name])
+
+
+def on_devices(devices, spec):
     grid = np.array([jax.devices()[i] for i in devices]).reshape(4, 2)
     return jax.NamedSharding(jax.sharding.Mesh(grid, ("data", "model")), spec)
 
@@ -119,6 +121,37 @@ def streamed(rows, folder):
                 for batch in iterator
             ]
         report(batches=batches, state=iterator.get_state())
+
+
+def evaluation(rows, folder):
+    """A loss that is a whole number, so that no order of adding can change it."""
+    rows = jd.load(folder / "data").windows(7, tail="pad")
+    loss = jax.jit(lambda b: (b["loss_mask"] * (3 * b["inputs"] + b["targets"] ** 2)).sum())
+    for size, sharding in (8, None), (32, None), ((3, 8), None), ((2, 4), on_devices(*SCATTERED)):
+        loader = jd.Loader(rows, size, last="pad", sharding=sharding)
+        batches = list(loader)
+        shape = batches[0]["inputs"].addressable_shards[0].data.shape
+        report(loss=sum(int(loss(batch)) for batch in batches), shape=shape)
+
+
+def mixture(rows):
+    sources = {"early": rows[:9], "late": rows[9:]}
+    return jd.mix(sources, {"early": 1, "late": 2}, seed=2**64 - 1, after_rows={20: {"late": 1}})
+
+
+def checkpointed(rows, folder):
+    import orbax.checkpoint as ocp
+
+    loader = jd.Loader(mixture(rows), (2, 8)).skip([1])
+    loader.check_hosts()
+    with loader.iter() as iterator, ocp.CheckpointManager(folder.parent / "run") as manager:
+        model = {"seen": next(iterator)["inputs"] + next(iterator)["inputs"]}
+        items = {
+            "model": ocp.args.StandardSave(model),
+            "data": ocp.args.JsonSave(iterator.get_state()),
+        }
+        manager.save(iterator.step, args=ocp.args.Composite(**items))
+        report(next=whole(next(iterator)["inputs"]).tolist(), seen=whole(model["seen"]).tolist())
 
 
 def main():

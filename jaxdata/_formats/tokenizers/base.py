@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -14,6 +15,9 @@ import numpy as np
 from jaxdata._base.arguments import integer
 from jaxdata._base.arrays import Array, Ints
 from jaxdata._formats.tokens.manifest import Vocabulary
+
+ChatSettings = tuple[dict[str, str], dict[str, str]]
+"""Chat templates by name, and the special tokens that they know by name, such as `eos_token`."""
 
 
 class Tokenizer(ABC):
@@ -33,6 +37,22 @@ class Tokenizer(ABC):
     def pieces(self) -> Iterable[tuple[int, str]] | None:
         """Each id and what it stands for, if that is known."""
         return None
+
+    @cached_property
+    def specials(self) -> dict[int, str]:
+        """How a chat template spells each special token."""
+        return {} if self.eos is None else {self.eos: "<eos>"}
+
+    def chat_settings(self) -> ChatSettings:
+        return {}, {} if self.eos is None else {"eos_token": self.specials[self.eos]}
+
+    def encode_chat(self, text: str) -> list[int]:
+        """Unlike `encode`, this finds the special tokens that a text spells."""
+        ids = {piece: number for number, piece in self.specials.items()}
+        pattern = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+        parts = re.split(f"({pattern})", text) if ids else [text]
+        encoded = ([ids[part]] if k % 2 else self.encode([part])[0] for k, part in enumerate(parts))
+        return list(map(int, chain.from_iterable(encoded)))
 
     @cached_property
     def vocabulary(self) -> Vocabulary | None:
@@ -61,6 +81,16 @@ class Tokenizer(ABC):
         if eos is None:
             return tokens, lengths
         return np.insert(tokens, lengths.cumsum(), eos), lengths + 1
+
+
+def chat_settings_in(config: dict[str, Any]) -> ChatSettings:
+    """From what a tokenizer_config.json holds."""
+    templates = config.get("chat_template") or {}
+    if isinstance(templates, list):
+        templates = {each["name"]: each["template"] for each in templates}
+    texts = {n: t.get("content") if isinstance(t, dict) else t for n, t in config.items()}
+    named = {n: t for n, t in texts.items() if n.endswith("_token") and isinstance(t, str)}
+    return {"default": templates} if isinstance(templates, str) else dict(templates), named
 
 
 def extra(module: str, name: str) -> Any:

@@ -10,7 +10,15 @@ from typing import Any
 from jaxdata._base.errors import DataError, MissingFileError
 from jaxdata._formats.tokenizers.base import Tokenizer, extra
 from jaxdata._formats.tokenizers.huggingface import JsonTokenizer
-from jaxdata._formats.tokenizers.others import Bytes, Function, RwkvWorld, SentencePiece, Tiktoken
+from jaxdata._formats.tokenizers.others import (
+    Bytes,
+    Function,
+    RwkvWorld,
+    SentencePiece,
+    Tiktoken,
+    Transformers,
+    config_of,
+)
 from jaxdata._formats.tokens.shard import open_file
 
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
@@ -30,13 +38,12 @@ def tokenizer_for(given: Any) -> Tokenizer:
     if hasattr(given, "serialized_model_proto"):
         return SentencePiece(kind, given.serialized_model_proto())
     if hasattr(engine := getattr(given, "backend_tokenizer", given), "to_str"):
-        config = json.dumps({"eos_token": getattr(given, "eos_token", None)}, default=str).encode()
+        config = json.dumps(config_of(given), default=str).encode()
         name = getattr(given, "name_or_path", "") or kind
         beside = {"tokenizer_config.json": config}.get
         return JsonTokenizer(name, engine.to_str().encode(), beside, guess=engine is given)
     if hasattr(given, "eos_token_id") and hasattr(given, "encode"):
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return Function(kind, partial(given.encode, **options), given.eos_token_id)
+        return Transformers(given)
     if callable(given):
         return Function(getattr(given, "__name__", kind), given)
     raise TypeError(
@@ -55,20 +62,20 @@ def is_file_name(name: str) -> bool:
 def _named(name: str, may_be_remote: bool) -> Tokenizer:
     path = os.path.expanduser(name)
     if os.path.isdir(path):
-        return _in_model(name, partial(_local, path), guess=True)
+        return _in_model(name, partial(_local, os.path.abspath(path)), guess=True)
     if os.path.lexists(path):
-        beside = partial(_local, os.path.dirname(path))
-        return _of_file(name, _read(path), beside, guess=True)
+        beside = partial(_local, os.path.dirname(os.path.abspath(path)))
+        return _of_file(name, read_small(path), beside, guess=True)
     if is_file_name(name) or not may_be_remote:
         raise MissingFileError(f"There is no tokenizer file {name!r}. Check the path.")
-    failures: list[Exception] = []
+    failures: list[str] = []
     try:
         # A config that fails to download mustn't leave the end token to a guess.
         return _in_model(name, partial(_download, name, failures), guess=False)
     except MissingFileError:
         raise MissingFileError(
             f"There is no file {name!r}, and no tokenizer of that name could be fetched from the"
-            f" Hugging Face Hub ({str(failures[0]).splitlines()[0]:.200}). Check the name, the"
+            f" Hugging Face Hub ({failures[0].splitlines()[0]:.200}). Check the name, the"
             " network and your token."
         ) from None
 
@@ -91,7 +98,7 @@ def _of_file(
     return SentencePiece(name, data)
 
 
-def _read(path: str) -> bytes:
+def read_small(path: str) -> bytes:
     if (file := open_file(path)).size > _LARGEST:
         raise DataError(
             f"{path} has {file.size:,} bytes, too many for a tokenizer. Check the path."
@@ -101,13 +108,13 @@ def _read(path: str) -> bytes:
 
 def _local(folder: str, file: str) -> bytes | None:
     path = os.path.join(folder, file)
-    return _read(path) if os.path.isfile(path) else None
+    return read_small(path) if os.path.isfile(path) else None
 
 
-def _download(name: str, failures: list[Exception], file: str) -> bytes | None:
+def _download(name: str, failures: list[str], file: str) -> bytes | None:
     hub = extra("huggingface_hub", "tokenizers")
     try:
-        return _read(hub.hf_hub_download(name, file))
+        return read_small(hub.hf_hub_download(name, file))
     except Exception as error:  # Its errors differ by version and by HTTP client.
-        failures.append(error)
+        failures.append(str(error))
         return None

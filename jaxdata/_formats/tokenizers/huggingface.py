@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from jaxdata._base.errors import DataError
-from jaxdata._formats.tokenizers.base import Tokenizer, extra
+from jaxdata._formats.tokenizers.base import ChatSettings, Tokenizer, chat_settings_in, extra
 
 USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]")
+_USUAL_STARTS = ("<|begin_of_text|>", "<s>", "<bos>", "<BOS>", "[BOS]")
 _UNSPELLABLE = "jaxdata5f0c2e9b7a41d6386e1bc4d097a3f852"
 
 
@@ -19,6 +20,7 @@ class JsonTokenizer(Tokenizer):
         self, name: str, data: bytes, beside: Callable[[str], bytes | None], guess: bool = True
     ) -> None:
         self.name, self.file, self._data = name, ("tokenizer.json", data), data
+        self._beside, self._guess = beside, guess
         try:
             ids = {piece: number for number, piece in self.pieces()}
             self.eos = self._named_end(ids, beside)
@@ -30,7 +32,7 @@ class JsonTokenizer(Tokenizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            name: each for name, each in vars(self).items() if name not in ("_encoder", "_decoder")
+            name: each for name, each in vars(self).items() if name not in ("_encoder", "_whole")
         }
 
     def pieces(self) -> Iterator[tuple[int, str]]:
@@ -46,7 +48,31 @@ class JsonTokenizer(Tokenizer):
         return [each.ids for each in self._encoder(list(texts))]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._decoder.decode(list(ids), skip_special_tokens=False)
+        return self._whole.decode(list(ids), skip_special_tokens=False)
+
+    @cached_property
+    def specials(self) -> dict[int, str]:
+        added = self._parsed().get("added_tokens") or ()
+        return {t["id"]: t["content"] for t in added if t["special"] or t["id"] == self.eos}
+
+    def chat_settings(self) -> ChatSettings:
+        try:
+            older = json.loads(self._beside("special_tokens_map.json") or "{}")
+            config = json.loads(self._beside("tokenizer_config.json") or "{}")
+            templates, named = chat_settings_in(older | config)
+            if file := self._beside("chat_template.jinja"):
+                templates["default"] = file.decode("utf-8-sig")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise self._damaged(repr(error)) from None
+        usual = [piece for piece in self.specials.values() if piece in _USUAL_STARTS]
+        if self._guess and len(usual) == 1 and "bos_token" not in config:
+            named.setdefault("bos_token", usual[0])
+        if self.eos in self.specials:
+            named.setdefault("eos_token", self.specials[self.eos])
+        return templates, named
+
+    def encode_chat(self, text: str) -> list[int]:
+        return self._whole.encode(text, add_special_tokens=False).ids
 
     def _parsed(self) -> Any:
         return json.loads(self._data)
@@ -75,8 +101,12 @@ class JsonTokenizer(Tokenizer):
         )
 
     @cached_property
-    def _decoder(self) -> Any:
-        return self._engine(self._parsed())
+    def _whole(self) -> Any:
+        """With its special tokens."""
+        parsed = self._parsed() | {"padding": None, "truncation": None}
+        if "dropout" in parsed["model"]:
+            parsed["model"]["dropout"] = None
+        return self._engine(parsed)
 
     def _engine(self, parsed: Any) -> Any:
         library = extra("tokenizers", "tokenizers")

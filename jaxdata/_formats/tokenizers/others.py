@@ -4,6 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from jaxdata._base.arrays import Array, Ints, first_misfit
 from jaxdata._base.errors import DataError
 from jaxdata._base.values import numbers
-from jaxdata._formats.tokenizers.base import Tokenizer, extra
+from jaxdata._formats.tokenizers.base import ChatSettings, Tokenizer, chat_settings_in, extra
 
 
 class Bytes(Tokenizer):
@@ -63,6 +64,14 @@ class SentencePiece(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         ended = len(ids) and ids[-1] == self.eos
         return self._model.decode(list(ids)) + (self._model.id_to_piece(self.eos) if ended else "")
+
+    @cached_property
+    def specials(self) -> dict[int, str]:
+        return {number: piece for number, piece in self.pieces() if self._model.is_control(number)}
+
+    def chat_settings(self) -> ChatSettings:
+        ids = {"bos_token": self._model.bos_id(), "eos_token": self._model.eos_id()}
+        return {}, {name: self.specials[k] for name, k in ids.items() if k in self.specials}
 
     def pieces(self) -> list[tuple[int, str]]:
         return [(k, self._model.id_to_piece(k)) for k in range(self._model.get_piece_size())]
@@ -133,6 +142,13 @@ class Tiktoken(Tokenizer):
             text.encode()  # tiktoken would replace half a surrogate pair without a word.
         return [self._encoding.encode_ordinary(text) for text in texts]
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._encoding.decode(ids)
+
+    @cached_property
+    def specials(self) -> dict[int, str]:
+        return {self._encoding.encode_single_token(t): t for t in self._encoding.special_tokens_set}
+
     def pieces(self) -> Iterator[tuple[int, str]]:
         for number in range(self._encoding.n_vocab):
             with suppress(KeyError):
@@ -163,6 +179,36 @@ class Function(Tokenizer):
         if (misfit := first_misfit(ids, np.int32)) is not None:
             raise DataError(f"The tokenizer {self.name} returned {ids[misfit]:,}, past int32.")
         return ids.astype(np.int32)
+
+
+class Transformers(Function):
+    """One of transformers' tokenizers that has no tokenizer.json behind it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+        plain = partial(self._encode, split_special_tokens=True)
+        super().__init__(type(tokenizer).__name__, plain, tokenizer.eos_token_id)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+    @cached_property
+    def specials(self) -> dict[int, str]:
+        tokenizer = self._tokenizer
+        return dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True))
+
+    def chat_settings(self) -> ChatSettings:
+        return chat_settings_in(config_of(self._tokenizer))
+
+    def encode_chat(self, text: str) -> list[int]:
+        return self._encode(text)
+
+
+def config_of(tokenizer: Any) -> dict[str, Any]:
+    """What the tokenizer_config.json of one of transformers' tokenizers would hold."""
+    named = getattr(tokenizer, "special_tokens_map", {})
+    return {**named, "chat_template": getattr(tokenizer, "chat_template", None)}
 
 
 def _before_ends(ids: Array, eos: int) -> int:

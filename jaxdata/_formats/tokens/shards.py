@@ -16,6 +16,7 @@ class Shards:
     """Each method takes parallel arrays: `which` shard, and a place within that shard."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
+        self.listed = shards
         self._indexes = [shard.index.file for shard in shards]
         self._table = index_table(shards)
         self._pieces = [piece for shard in shards for piece in shard.pieces]

@@ -1,0 +1,184 @@
+"""Rows of whole documents: several to a row, or one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxdata._base.arguments import choice, integer
+from jaxdata._base.arrays import Ints, edges_of, expand, groups, locate
+from jaxdata._base.columns import Chunk, values_of
+from jaxdata._base.errors import DataError
+from jaxdata._base.reader import Allocate, Fetch, Names, Reader, Request, RowForRow
+from jaxdata._base.spans import RowSpans
+from jaxdata._base.values import Row
+from jaxdata._datasets.documents import Documents, HeldDocuments
+from jaxdata._datasets.functions import Where
+from jaxdata._datasets.parsing import document_of
+from jaxdata._datasets.training import Cut, Step, TrainingRows, training_schema
+from jaxdata._order.packing import BLOCK, packed
+from jaxdata._storage.spill import Spill
+
+_DOCUMENTS_AT_ONCE = 8 * BLOCK
+
+
+def pack_step(seq_len: int, overflow: str, max_segments: int | None, carry: Any) -> Step:
+    most = None if max_segments is None else integer("max_segments", max_segments, least=1)
+    overflow = choice("overflow", overflow, "error", "split", "truncate")
+    return Step.of("pack", seq_len, carry, overflow=(overflow, "error"), max_segments=(most, None))
+
+
+def pad_step(seq_len: int, overflow: str, side: str, carry: Any) -> Step:
+    if overflow == "split":
+        raise ValueError(
+            "pad gives one row for each document, so it can't split one. For a row for each piece,"
+            " use pack(seq_len, overflow='split', max_segments=1)."
+        )
+    overflow, side = (
+        choice("overflow", overflow, "error", "truncate"),
+        choice("side", side, "right", "left"),
+    )
+    return Step.of("pad", seq_len, carry, overflow=(overflow, "error"), side=(side, "right"))
+
+
+def _kept(lengths: Ints, step: Step) -> Ints:
+    return np.minimum(lengths, step.seq_len) if step["overflow"] == "truncate" else lengths
+
+
+def _checked_lengths(documents: Documents, step: Step) -> Iterator[Ints]:
+    """The tokens kept of each document, whole blocks at a time."""
+    for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):
+        rows = np.arange(start, min(start + _DOCUMENTS_AT_ONCE, len(documents)))
+        lengths = documents.lengths(rows)
+        if step["overflow"] == "error" and (long := lengths > step.seq_len).any():
+            mends = "overflow='split' or " * (step.name == "pack") + "overflow='truncate'"
+            raise DataError(
+                f"There are {lengths[long][0]:,} tokens in {documents.describe(rows[long][0])}, but"
+                f" a row holds {step.seq_len:,}. Pass {mends}, filter it out, or raise seq_len."
+            )
+        kept = _kept(lengths, step)
+        if (
+            documents.masked
+            and (idle := (documents.first_targets(rows) >= kept) & (kept > 0)).any()
+        ):
+            k = idle.argmax()
+            cut = f" in the {kept[k]:,} tokens left by truncating it" * bool(kept[k] < lengths[k])
+            raise DataError(
+                f"The loss_mask of {documents.describe(rows[k])} leaves no target to learn{cut}."
+                f" Filter it out{', or raise seq_len' * bool(cut)}."
+            )
+        yield kept
+
+
+class Plan:
+    """The pieces in each row. Packing a block again for each shuffled row would be far too slow."""
+
+    def __init__(self, documents: Documents, step: Step) -> None:
+        edges, members, pieces = Spill(np.int64), Spill(np.uint16), Spill(np.uint32)
+        edges.append([total := 0])
+        rows = []
+        for lengths in _checked_lengths(documents, step):
+            for block in np.split(lengths, range(BLOCK, len(lengths), BLOCK)):
+                counts, numbers, within = packed(block, step.seq_len, step["max_segments"])
+                edges.append(total + counts.cumsum())
+                members.append(numbers)
+                pieces.append(within if step["overflow"] == "split" else [])
+                rows.append(len(counts))
+                total += len(numbers)
+        self._first_rows = edges_of(rows)
+        self._edges, self._members, self._pieces = edges.array(), members.array(), pieces.array()
+        self.num_rows, self.num_documents = int(self._first_rows[-1]), len(documents)
+
+    def __call__(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
+        """How many pieces each row has; then their documents, and their numbers within those."""
+        counts = self._edges[rows + 1] - (firsts := self._edges[rows])
+        places = expand(firsts, counts)
+        documents = (locate(self._first_rows, rows)[0] * BLOCK).repeat(counts) + self._members[
+            places
+        ]
+        pieces = self._pieces[places].astype(np.int64) if len(self._pieces) else 0 * places
+        return counts, documents, pieces
+
+
+class Packed(TrainingRows):
+    """The rows of each plan in turn. Their documents follow one another in `documents`."""
+
+    def __init__(self, documents: Documents, step: Step, plans: Sequence[Plan] = ()) -> None:
+        super().__init__(documents, step)
+        self.plans = plans or [Plan(documents, step)]
+        self._edges = edges_of([plan.num_rows for plan in self.plans])
+        self._first_documents = edges_of([plan.num_documents for plan in self.plans])
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def _cut(self, rows: Ints) -> Cut:
+        which, within = locate(self._edges, rows)
+        found = [np.empty((3, 0), np.int64)]
+        for plan, these in groups(which):
+            counts, documents, pieces = self.plans[plan](within[these])
+            documents += self._first_documents[plan]
+            found.append(np.stack([these.repeat(counts), documents, pieces]))
+        table = np.concatenate(found, axis=1)
+        owners, documents, pieces = table.take(table[0].argsort(kind="stable"), axis=1)
+        lengths, starts = (
+            _kept(self.source.lengths(documents), self.step),
+            pieces * self.step.seq_len,
+        )
+        # A piece that isn't its document's last fills its row, and brings the next token.
+        stops = np.minimum(starts + (self.step.seq_len + 1), lengths)
+        running = edges_of(stops - starts)
+        row_edges = running[owners.searchsorted(np.arange(len(rows) + 1))]
+        spans = RowSpans(
+            documents, starts, stops, lengths, owners, running[:-1] - row_edges[owners]
+        )
+        return Cut(np.diff(row_edges), np.zeros_like(rows), lambda: spans)
+
+
+class Padded(TrainingRows):
+    def __init__(self, documents: Documents, step: Step) -> None:
+        super().__init__(documents, step)
+        for _ in _checked_lengths(documents, step):
+            pass
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def where(self, row: int) -> str:
+        return self.source.describe(row)
+
+    def _cut(self, rows: Ints) -> Cut:
+        sizes, zeros = _kept(self.source.lengths(rows), self.step), np.zeros_like(rows)
+        margins = self.step.seq_len - sizes if self.step["side"] == "left" else zeros
+        spans = RowSpans(rows, zeros, sizes, sizes, np.arange(len(rows)), margins).take(sizes > 0)
+        return Cut(sizes, margins, lambda: spans)
+
+
+def padded_rows(
+    rows: Sequence[Row], wheres: Sequence[Where], step: Step, fields: Names, allocate: Allocate
+) -> Chunk:
+    held = [document_of(row, step.carry, where) for row, where in zip(rows, wheres, strict=True)]
+    numbers = np.arange(len(held))
+    padded = Padded(HeldDocuments(held, wheres, step.carry), step)
+    return padded.prepare(Request(numbers, numbers, fields))(0, len(held), allocate)
+
+
+class PaddedWhenRead(RowForRow):
+    """For rows that are costly to read, or that differ from epoch to epoch."""
+
+    def __init__(self, source: Reader, step: Step) -> None:
+        super().__init__(source)
+        self._step = step
+        self.schema = training_schema(step.seq_len, dict.fromkeys(step.carry))
+
+    def prepare(self, request: Request) -> Fetch:
+        fetch_source = self._source.prepare(replace(request, fields=None))
+
+        def fetch(i: int, j: int, allocate: Allocate) -> Chunk:
+            rows = values_of(fetch_source(i, j, np.empty), j - i)
+            wheres = [partial(self.describe, row) for row in request.rows[i:j].tolist()]
+            return padded_rows(rows, wheres, self._step, request.fields, allocate)
+
+        return fetch

@@ -1,0 +1,1 @@
+"""Conversations: the shapes of their rows, chat templates, and the tokens to learn."""

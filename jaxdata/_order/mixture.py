@@ -1,0 +1,114 @@
+"""Mixtures: the source of each position, and its row of that source. See docs/order.md."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from jaxdata._base.arrays import Ints, groups, locate
+from jaxdata._order.hashing import Words, hashed, seed_key
+from jaxdata._order.permutation import permuted
+
+Shares = Mapping[int, Fraction]
+"""The sources that have a share, by rising number. The shares add up to 1."""
+
+_HALF, _LOW, _SHIFT = np.uint64(2**63), np.uint64(2**32 - 1), np.uint64(32)
+
+
+class _Dealer:
+    """Deals positions out by halving the sources again and again.
+
+    Of a node's first i positions, its first half gets i times its share, rounded. That count never
+    falls, so no row repeats; and nothing is rounded to a block, so no source starves.
+    """
+
+    def __init__(self, shares: Shares) -> None:
+        self._sources = list(shares)
+        sums = list(accumulate(shares.values(), initial=Fraction()))
+        self._depth = (len(shares) - 1).bit_length()
+        # Nodes are numbered as in a heap. A lone source goes on down as a second half.
+        self._cuts = np.zeros(1 << self._depth, np.uint64)
+        level = [(0, len(shares))]
+        for _ in range(self._depth):
+            middles = [(a + b) // 2 for a, b in level]
+            for node, ((a, b), middle) in enumerate(zip(level, middles, strict=True), len(level)):
+                if a < middle:
+                    cut = -(-(sums[middle] - sums[a]) * 2**64 // (sums[b] - sums[a]))
+                    self._cuts[node] = min(cut, 2**64 - 1)
+            level = [h for (a, b), m in zip(level, middles, strict=True) for h in ((a, m), (m, b))]
+        self._leaves = np.array([self._sources[min(a, len(shares) - 1)] for a, _ in level])
+
+    def __call__(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The source of each position, and how many earlier ones that source has had."""
+        counts, nodes = positions.astype(np.uint64), np.ones_like(positions)
+        for _ in range(self._depth):
+            cuts = self._cuts[nodes]
+            firsts, fractions = _rounded_product(counts, cuts)
+            # The first half's count rises at this position only if the fraction wraps.
+            second = fractions + cuts >= fractions
+            counts = np.where(second, counts - firsts, firsts)
+            nodes += nodes + second
+        return self._leaves[nodes - len(self._leaves)], counts.view(np.int64)
+
+    def add_counts(self, totals: Ints, positions: int) -> None:
+        """Adds to each source's total what it has of the first `positions`."""
+        counts = np.array([positions], np.uint64)
+        for _ in range(self._depth):
+            firsts = _rounded_product(counts, self._cuts[len(counts) : 2 * len(counts)])[0]
+            counts = np.column_stack([firsts, counts - firsts]).ravel()
+        np.add.at(totals, self._leaves, counts.view(np.int64))
+
+
+def _rounded_product(a: Words, b: Words) -> tuple[Words, Words]:
+    """The high and the low word of `a * b + 2**63`."""
+    a_low, a_high, b_low, b_high = a & _LOW, a >> _SHIFT, b & _LOW, b >> _SHIFT
+    middle = a_high * b_low + (a_low * b_low >> _SHIFT)
+    high = a_high * b_high + (middle >> _SHIFT) + ((middle & _LOW) + a_low * b_high >> _SHIFT)
+    low = a * b
+    return high + (low >= _HALF), low + _HALF
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """`stages` has the shares from each first position on. Only `shuffled` sources are permuted."""
+
+    names: Sequence[str]
+    sizes: Ints
+    shuffled: Sequence[bool]
+    stages: Mapping[int, Shares]
+    seed: int
+    length: int | None
+
+    def __call__(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        """The source at each position, the row of that source, and that source's lap."""
+        sources, counts = np.empty((2, len(positions)), np.int64)
+        stages, within = locate(np.array(list(self.stages)), positions)
+        for stage, these in groups(stages):
+            dealer, before = self._dealers[stage]
+            sources[these], counts[these] = dealer(within[these])
+            counts[these] += before[sources[these]]
+        laps, rows = divmod(counts, self.sizes[sources])
+        if len(these := np.flatnonzero(np.array(self.shuffled)[sources])):
+            sizes, keys = self.sizes[sources[these]], self._keys[sources[these]]
+            keys = hashed(hashed(keys, laps[these]), sizes)
+            keys, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
+            rows[these] = permuted(sizes[firsts], keys, which, rows[these])
+        return sources, rows, laps
+
+    @cached_property
+    def _keys(self) -> Words:
+        return np.concatenate([seed_key(f"mix:{name}", self.seed) for name in self.names])
+
+    @cached_property
+    def _dealers(self) -> list[tuple[_Dealer, Ints]]:
+        """For each stage, with the rows that each source gave before it."""
+        dealers = [(_Dealer(shares), np.zeros_like(self.sizes)) for shares in self.stages.values()]
+        for ((dealer, before), (_, after)), (first, end) in zip(
+            pairwise(dealers), pairwise(self.stages), strict=True
+        ):
+            after += before
+            dealer.add_counts(after, end - first)
+        return dealers
