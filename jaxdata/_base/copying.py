@@ -15,16 +15,10 @@ def at_every_byte(data: Array, dtype: str) -> Array:
     return np.ndarray((len(data) - np.dtype(dtype).itemsize + 1,), dtype, data, strides=(1,))
 
 
-def even_rows(source: Array, sizes: Ints) -> Array | None:
-    """If the runs all have one size, a view whose row i is the run that starts at byte i."""
-    even = (size := int(sizes[0])) <= _WIDEST_ITEM and (sizes == size).all()
-    return _rows(source, size) if even else None
-
-
 def gather_runs(source: Array, starts: Ints, sizes: Ints) -> Array:
     """These runs of `source`, end to end."""
-    if (rows := even_rows(source, sizes)) is not None:
-        return rows[starts].reshape(-1)
+    if (size := int(sizes[0])) <= _WIDEST_ITEM and (sizes == size).all():
+        return _rows(source, size)[starts].reshape(-1)
     edges = edges_of(sizes)
     out = np.empty(edges[-1], np.uint8)
     copy_runs(out, edges[:-1], source, starts, sizes)

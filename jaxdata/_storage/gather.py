@@ -10,9 +10,10 @@ from typing import Self
 
 import numpy as np
 
-from jaxdata._base.arrays import Array, Ints
-from jaxdata._base.copying import at_every_byte, even_rows, gather_runs
-from jaxdata._storage import readahead
+from jaxdata._base.arrays import Array, Ints, edges_of
+from jaxdata._base.copying import at_every_byte, gather_runs
+from jaxdata._base.errors import DataError
+from jaxdata._storage import guarded, readahead
 from jaxdata._storage.files import File
 
 MOST_FILES_AT_ONCE = 4096
@@ -94,34 +95,44 @@ class Ranges:
         if ((offsets < 0) | (sizes <= 0) | (sizes > limits - offsets)).any():
             raise IndexError("A range lies outside its file.")
         self._cached: bool | None = None
-        self._mapped = self._map(which, offsets) if 0 < len(numbers) <= MOST_FILES_AT_ONCE else None
-        self._rows = even_rows(self._mapped[1], sizes) if self._mapped else None
+        self._mapped = (
+            self._map(which, offsets, sizes) if 0 < len(numbers) <= MOST_FILES_AT_ONCE else None
+        )
+        self._edges = edges_of(sizes)
 
-    def _map(self, which: Ints, offsets: Ints) -> tuple[Maps, Array, Ints]:
+    def _map(self, which: Ints, offsets: Ints, sizes: Ints) -> tuple[Maps, Ints]:
         maps = Maps(self._files, which)
-        return maps, np.asarray(maps), maps.places(which, offsets)
+        return maps, np.column_stack([maps.address + maps.places(which, offsets), sizes])
 
     def read(self, i: int, j: int) -> Array:
         """The bytes of ranges i up to j, end to end."""
         if i == j:
             return np.empty(0, np.uint8)
-        which, sizes = self._which[i:j], self._sizes[i:j]
+        which, size = self._which[i:j], int(self._edges[j] - self._edges[i])
         if self._mapped:
-            maps, memory, starts = *self._mapped[:2], self._mapped[2][i:j]
+            maps, ranges = self._mapped[0], self._mapped[1][i:j]
         elif j - i > MOST_FILES_AT_ONCE:
             return np.concatenate([self.read(i, (i + j) // 2), self.read((i + j) // 2, j)])
         else:
-            maps, memory, starts = self._map(which, self._offsets[i:j])
-        maps.check(which)
+            maps, ranges = self._map(which, self._offsets[i:j], self._sizes[i:j])
+        addresses, sizes = ranges.T
+        safe = guarded.is_available() and size <= guarded.MOST_BYTES
+        if self._cached is None or not safe:
+            maps.check(which)
         if self._cached is None:
             # The middle of a range, since its ends share pages with rows read before.
-            self._cached = readahead.seem_cached(maps.address + starts + sizes // 2)
+            self._cached = readahead.seem_cached(addresses + sizes // 2)
         if not self._cached:
-            readahead.fetch(maps.address + starts, sizes)
+            readahead.fetch(addresses, sizes)
         waits = readahead.disk_waits()
-        rows = self._rows
-        data = gather_runs(memory, starts, sizes) if rows is None else rows[starts].reshape(-1)
+        if safe:
+            data = guarded.copied(ranges, size)
+        else:
+            data = gather_runs(np.asarray(maps), addresses - maps.address, sizes)
         if readahead.disk_waits() != waits:
             self._cached = False
         maps.check(which)
+        if data is None:
+            paths = sorted({self._files[number].origin.path for number in which.tolist()})
+            raise DataError(f"A page of {' or '.join(paths):.500} can't be read. Check the disk.")
         return data
