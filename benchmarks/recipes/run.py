@@ -28,15 +28,15 @@ def rates(every: dict, warm: list, options) -> dict:
     return found
 
 
-def mixture_ratio(corpus: Corpus, title: str, make, options, sharding) -> float:
+def mixture_ratio(corpus: Corpus, title: str, make, fields, options, sharding) -> float:
     shards = corpus.in_shards(30)
-    one = make(jd.load(corpus.prefix))
+    one = make(jd.load(corpus.prefix)).select(*(name for name in fields if name != "source"))
     sources = {str(k): make(jd.load(shard.prefix)) for k, shard in enumerate(shards)}
     weights = {name: 1 + k % 5 for k, name in enumerate(sources)}
     every = {
         "one source": partial(sides.endless, one, sharding),
         "30 sources": lambda seed: sides.endless(
-            jd.mix(sources, weights, seed=seed), sharding, 0, False
+            jd.mix(sources, weights, seed=seed).select(*fields), sharding, 0, False
         ),
     }
     found = show(f"{title}, million tokens a second", rates(every, [corpus, *shards], options))
@@ -84,15 +84,17 @@ def planning_seconds(folder, count: int, rounds: int) -> dict:
 
 def run(options, sharding) -> list:
     corpus, results = Corpus.build(options.folder, options.tokens), []
-    for title, make in {
-        "windows, five fields": lambda docs: docs.windows(SEQ_LEN),
-        "windows, two fields": lambda docs: docs.windows(SEQ_LEN).select(*TWO_FIELDS),
-        "packed": lambda docs: docs.pack(SEQ_LEN, overflow="split"),
-    }.items():
-        ratio = mixture_ratio(corpus, title, make, options, sharding)
+    windows = partial(jd.Dataset.windows, seq_len=SEQ_LEN)
+    pack = partial(jd.Dataset.pack, seq_len=SEQ_LEN, overflow="split")
+    for title, make, fields in (
+        ("windows", windows, (*FIVE_FIELDS, "source")),
+        ("packed", pack, (*FIVE_FIELDS, "source")),
+        ("inputs and targets", windows, TWO_FIELDS),
+    ):
+        ratio = mixture_ratio(corpus, title, make, fields, options, sharding)
         results.append((f"30 sources over one: {title}", ratio, ">=", 0.8))
 
-    packed = jd.load(corpus.prefix).pack(SEQ_LEN, overflow="split")
+    packed = pack(jd.load(corpus.prefix))
     every = {"jaxdata": partial(sides.endless, packed, sharding)}
     for name, settings in sides.GRAIN_SETTINGS.items():
         every[f"Grain, {name}"] = partial(sides.grain_batches, corpus, sharding, **settings)

@@ -48,7 +48,9 @@ def cut_at(edges: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, In
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     """Each distinct label, with the places that have it in ascending order."""
     if len(labels):
-        order = labels.argsort(kind="stable")
+        # A stable sort of narrow integers is a radix sort.
+        narrow = labels.astype(np.uint16) if 0 <= labels.min() <= labels.max() < 2**16 else labels
+        order = narrow.argsort(kind="stable")
         for places in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
             yield int(labels[places[0]]), places
 

@@ -6,6 +6,7 @@ from jaxdata._base.arguments import field_names
 from jaxdata._datasets.dataset import Dataset
 from jaxdata._datasets.joined import concatenated
 from jaxdata._datasets.mapped import Zipped
+from jaxdata._datasets.packed import check_paired
 from jaxdata._datasets.recipe import Recipe
 
 
@@ -31,6 +32,7 @@ def zip(datasets: Mapping[str, Dataset]) -> Dataset:
     if len({len(each._reader) for each in datasets.values()}) != 1:
         found = ", ".join(f"{name!r} has {each._size_text} rows" for name, each in datasets.items())
         raise ValueError(f"zip needs datasets of one length, but {found or 'the dict is empty'}.")
+    check_paired([each._reader for each in datasets.values()])
     names = tuple(sorted(field_names(datasets)))
     recipe = Recipe("zip", names, "", tuple(datasets[name]._recipe for name in names))
     return Dataset(Zipped({name: each._reader for name, each in datasets.items()}), recipe)

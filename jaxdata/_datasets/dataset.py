@@ -335,7 +335,8 @@ class Dataset:
         """A training row for each document, with the fields of `windows`, padded on one `side`."""
         step = pad_step(seq_len, overflow, side, carry)
         stored = stored_documents(self._reader, step.carry)
-        if stored is None or self._endless:
+        # A mixture may be endless, or so long that no pass over it should be made.
+        if stored is None or self._recipe.has("mix"):
             return Dataset(PaddedWhenRead(self._reader, step), step.recipe(self._recipe))
         return Dataset(Padded(stored, step), step.recipe(self._recipe))
 

@@ -13,7 +13,7 @@ from jaxdata._base.reader import Reader
 from jaxdata._datasets.corpus import Corpus, StoredTape
 from jaxdata._datasets.documents import StoredDocuments
 from jaxdata._datasets.packed import Packed
-from jaxdata._datasets.views import Slice, View
+from jaxdata._datasets.views import Slice, View, peeled
 from jaxdata._datasets.windows import Windows
 from jaxdata._formats.tokens.shards import Shards
 
@@ -60,20 +60,11 @@ def _under_views(
     readers: Sequence[Reader], join: Callable[[Sequence[Any]], Reader | None]
 ) -> Reader | None:
     """Joins what lies under each reader's views, and puts the views back."""
-    cores, views = zip(*map(_peeled, readers), strict=True)
+    cores, views = zip(*map(peeled, readers), strict=True)
     if (whole := join(cores)) is None or not any(views):
         return whole
     edges, firsts = (edges_of([len(each) for each in some]) for some in (readers, cores))
     return View(whole, int(edges[-1]), partial(_core_rows, edges, views, firsts))
-
-
-def _peeled(reader: Reader) -> tuple[Reader, list[Callable[[Ints], Ints]]]:
-    views = []
-    while isinstance(reader, View):
-        if not (isinstance(reader, Slice) and reader.rows == range(len(reader.source))):
-            views.append(reader.source_rows)
-        reader = reader.source
-    return reader, views
 
 
 def _core_rows(edges: Ints, views: Any, firsts: Ints, rows: Ints) -> Ints:

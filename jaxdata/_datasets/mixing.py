@@ -8,9 +8,9 @@ import numpy as np
 from jaxdata._base.arguments import flag, integer, nearest, seed_value, weight
 from jaxdata._base.columns import values_of
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Field, Reader, Schema
+from jaxdata._base.reader import Field, Kind, Reader, Schema
 from jaxdata._base.schemas import check_alike, joint_schema
-from jaxdata._base.values import numbers
+from jaxdata._base.values import Row, numbers
 from jaxdata._datasets.dataset import Dataset
 from jaxdata._datasets.mixed import SOURCE, SOURCE_MEND, Mixed
 from jaxdata._datasets.parsing import TOKENS
@@ -70,6 +70,14 @@ def mix(
     if SOURCE in next(iter(seen.values())):
         raise ValueError(f"The sources have a field {SOURCE!r}. {SOURCE_MEND}")
     shuffle = flag("shuffle", shuffle)
+    for name, source in sources.items() if shuffle else ():
+        if any(
+            step.name in ("concat", "zip") and step.owns_order for step in source._recipe.steps()
+        ):
+            raise ValueError(
+                f"The source {name!r} joins a mixture, which can't be shuffled again, to other"
+                " rows. Make each a source of its own."
+            )
     order = Mixture(
         names=list(sources),
         sizes=np.array([len(reader) for reader in readers.values()]),
@@ -97,13 +105,21 @@ def _shares(what: str, weights: Any, names: Mapping[str, int]) -> Shares:
 
 
 def _seen(reader: Reader) -> Schema:
-    """Without a schema, what the first rows suggest. Documents may differ in length."""
-    if reader.schema is not None:
+    """The schema, and where that is silent, what the first rows suggest."""
+    if reader.schema is not None and None not in reader.schema.values():
         return reader.schema
     first = np.arange(min(len(reader), _ROWS_COMPARED))
-    rows = values_of(reader.read(first), len(first))
-    seen: dict[str, Field | None] = {name: None for row in rows for name in row}
-    for name in seen if TOKENS not in seen and len(rows) > 1 else ():
-        if (values := numbers([row.get(name) for row in rows])) is not None:
-            seen[name] = Field(values.dtype, values.shape[1:])
+    return _suggested(values_of(reader.read(first), len(first)))
+
+
+def _suggested(rows: list[Row]) -> Schema:
+    seen: dict[str, Kind] = {name: None for row in rows for name in row}
+    # Documents may differ in length, and one row can't show that any other list doesn't.
+    even = TOKENS not in seen and (len(rows) > 1 or "inputs" in seen)
+    for name in seen:
+        values: list[Any] = [row.get(name) for row in rows]
+        if all(isinstance(each, dict) for each in values):
+            seen[name] = _suggested(values)
+        elif even and (array := numbers(values)) is not None:
+            seen[name] = Field(array.dtype, array.shape[1:])
     return seen

@@ -18,6 +18,7 @@ from jaxdata._datasets.documents import Documents, HeldDocuments
 from jaxdata._datasets.functions import Where
 from jaxdata._datasets.parsing import document_of
 from jaxdata._datasets.training import Cut, Step, TrainingRows, training_schema
+from jaxdata._datasets.views import peeled
 from jaxdata._order.packing import BLOCK, packed
 from jaxdata._storage.spill import Spill
 
@@ -91,6 +92,11 @@ class Plan:
         self._edges, self._members, self._pieces = edges.array(), members.array(), pieces.array()
         self.num_rows, self.num_documents = int(self._first_rows[-1]), len(documents)
 
+    def pairs_with(self, other: "Plan") -> bool:
+        """Whether each row has the same documents in both."""
+        same_rows = np.array_equal(self._edges, other._edges)
+        return same_rows and np.array_equal(self._members, other._members)
+
     def __call__(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         """How many pieces each row has; then their documents, and their numbers within those."""
         counts = self._edges[rows + 1] - (firsts := self._edges[rows])
@@ -135,6 +141,18 @@ class Packed(TrainingRows):
             documents, starts, stops, lengths, owners, running[:-1] - row_edges[owners]
         )
         return Cut(np.diff(row_edges), np.zeros_like(rows), lambda: spans)
+
+
+def check_paired(readers: Sequence[Reader]) -> None:
+    """Refuses to zip the two sides of some pairs after each was packed in its own way."""
+    firsts: dict[int, Plan] = {}
+    for reader, _ in map(peeled, readers):
+        for plan in reader.plans if isinstance(reader, Packed) else ():
+            if not firsts.setdefault(plan.num_documents, plan).pairs_with(plan):
+                raise ValueError(
+                    "These datasets were packed in different ways, so zip would put documents"
+                    " beside others than their own partners. Use pad for pairs."
+                )
 
 
 class Padded(TrainingRows):

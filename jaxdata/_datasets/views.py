@@ -89,6 +89,16 @@ class Slice(View):
         return whole and whole.slice(self.rows.start, self.rows.start + len(self))
 
 
+def peeled(reader: Reader) -> tuple[Reader, list[Callable[[Ints], Ints]]]:
+    """What lies under a reader's views, and their maps of rows, outermost first."""
+    views = []
+    while isinstance(reader, View):
+        if not (isinstance(reader, Slice) and reader.rows == range(len(reader.source))):
+            views.append(reader.source_rows)
+        reader = reader.source
+    return reader, views
+
+
 def _both(wanted: Names, kept: Names) -> Names:
     if wanted is None or kept is None:
         return kept if wanted is None else wanted

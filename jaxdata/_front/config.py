@@ -6,8 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdata._base.arguments import flag, nearest
-from jaxdata._base.errors import DataError
+from jaxdata._base.arguments import flag, integer, nearest
 from jaxdata._datasets.blends import megatron
 from jaxdata._datasets.dataset import Dataset
 from jaxdata._datasets.mixing import mix
@@ -56,7 +55,7 @@ def from_config(
         config, folder = read_document(origin), os.path.dirname(origin)
     try:
         return _loader(config, folder, loader_args)
-    except (DataError, ValueError, TypeError) as error:
+    except (ValueError, TypeError, IndexError) as error:
         error.args = (f"{origin}: {error}",)
         raise
 
@@ -147,4 +146,5 @@ def _steps(entry: Any) -> Any:
         return [entry]
     if entry.keys() != {"start", "stop"}:
         raise ValueError(f"data.skip has steps, or tables of start and stop, not {entry!r:.60}.")
-    return range(entry["start"], entry["stop"])
+    start = integer("skip's start", entry["start"])
+    return range(start, integer("skip's stop", entry["stop"], least=start + 1))

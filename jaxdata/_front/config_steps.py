@@ -56,6 +56,8 @@ def dataset_of(own: Any, shared: Mapping[str, Any], folder: str, section: str) -
     check_keys(section, own, ["source", *SHARED, *FIELD_STEPS])
     replaced = [step for group in _GROUPS if own.keys() & set(group) for step in group]
     settings = {key: shared[key] for key in shared if key not in replaced} | dict(own)
+    if all(isinstance(each.get("rename"), Mapping) for each in (shared, own)):
+        settings["rename"] = {**shared["rename"], **own["rename"]}
     if is_given(sides := settings.pop("zip", None)):
         if not isinstance(sides, Mapping) or not all(
             isinstance(s, Mapping) for s in sides.values()

@@ -14,7 +14,7 @@ from jaxdata._loading.placement import Batch
 from jaxdata._loading.prefetch import Prefetcher
 from jaxdata._loading.sequential import check_reached, check_replayed
 from jaxdata._loading.state import State, check_place, make_state, read_state
-from jaxdata._order.passes import Place
+from jaxdata._order.passes import Place, is_endless
 
 
 class Progress(NamedTuple):
@@ -97,6 +97,10 @@ class LoaderIterator:
 
     def reset(self) -> None:
         """Begins the next pass, at step 0, with the epochs that follow this pass's."""
+        if is_endless(self._batches.order.size):
+            raise TypeError(
+                "An endless mixture has no next pass. To begin again, use loader.iter()."
+            )
         self._seek(self._batches.from_epoch(self._batches.order.epoch_after(self._place())), 0)
 
     def close(self) -> None:

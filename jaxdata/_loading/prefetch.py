@@ -82,9 +82,11 @@ class Prefetcher:
         self._deadline = self._deadline or time.monotonic() + _PATIENCE
         self._queue.put(None)
         # The garbage collector can bring us here in one of the threads themselves.
-        if threading.current_thread() not in self._threads:
+        # At exit it may come once more, when the modules have already been emptied.
+        if self._threads and threading.current_thread() not in self._threads:
             for thread in filter(threading.Thread.is_alive, self._threads):
                 thread.join(self._deadline - time.monotonic())
+            self._threads = list(filter(threading.Thread.is_alive, self._threads))
         self._jobs.clear()
 
     def _submit(self, count: int) -> None:

@@ -66,12 +66,12 @@ def _sorted(size: int, keys: Words, which: Ints, indices: Ints) -> Ints:
 def _feistel(sizes: Ints, keys: Words, which: Ints, indices: Ints) -> Ints:
     heights = np.array([isqrt(size - 1) + 1 for size in sizes.tolist()])
     shapes = np.array([heights, -(-sizes // heights), sizes], np.uint64)
-    table = np.concatenate([shapes, hashed(keys, np.arange(_ROUNDS)[:, None])])
+    table = *shapes, *hashed(keys, np.arange(_ROUNDS)[:, None])
     values = indices.astype(np.uint64)
     walking = np.arange(len(values))
     while len(walking):
-        columns = table if len(keys) == 1 else table.take(which[walking], axis=1)
-        height, width, size, *round_keys = columns
+        among = which[walking] if len(keys) > 1 else slice(None)
+        height, width, size, *round_keys = (each[among] for each in table)
         left = values[walking] // width
         right = values[walking] - left * width
         sides = height, width

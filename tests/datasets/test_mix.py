@@ -129,6 +129,12 @@ def test_documents_can_be_mixed_and_then_packed(corpus):
     assert ((found["source"] + 1) * (found["segment_ids"] > 0) == found["inputs"]).all()
     assert np.bincount(found["inputs"].ravel())[1:].tolist() == [30, 30]
     assert docs.num_tokens == 60
+    assert jd.mix(sources, {"b": 1}, seed=0, length=10**12).pad(4)[-1]["inputs"].tolist() == [
+        2,
+        2,
+        2,
+        0,
+    ]
 
 
 def test_random_rows_follow_their_sources_lap():
@@ -155,6 +161,7 @@ def test_an_endless_mixture_refuses_what_needs_an_end(tmp_path):
         lambda: len(rows[3:].select("id")),
         lambda: len(loader),
         lambda: loader.epoch(1),
+        loader.iter().reset,
         rows.read,
         lambda: rows.filter(bool),
         lambda: rows.split(0.5),
@@ -204,6 +211,18 @@ def test_recipes_that_cannot_work_are_refused(corpus):
         ({"a": docs.windows(4).map(dict), "b": docs.windows(8)}, both, {}, "same shapes"),
         ({"a": docs.windows(4), "b": docs}, both, {}, r"\['tokens'\] in the source 'b'"),
         ({"a": two["a"], "b": named}, both, {}, "same fields"),
+        (
+            {n: jd.zip({"p": docs.pad(k)}).map(dict) for n, k in [("a", 30), ("b", 31)]},
+            both,
+            {},
+            "p.inputs",
+        ),
+        (
+            {"a": jd.concat([two["a"], jd.mix(two, both, seed=0)[:3].drop("source")])},
+            {"a": 1},
+            {},
+            "joins",
+        ),
         ({"a": named}, {"a": 1}, {}, "Rename or drop"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -237,3 +237,12 @@ def test_maxtext_keys_on_rows_or_batches():
         oracle.assert_same(found, {name: np.int32(each) for name, each in expected.items()})
     with pytest.raises(ValueError, match="needs segment_ids"):
         jd.maxtext(packed.drop("segment_ids")[0])
+
+
+def test_pairs_are_never_parted(corpus):
+    chosen, rejected = (corpus(oracle.counting_documents(n)) for n in ([3, 2, 3, 2], [3, 3, 2, 2]))
+    with pytest.raises(ValueError, match="Use pad for pairs"):
+        jd.zip({"chosen": chosen.pack(5), "rejected": rejected.pack(5).select("inputs")})
+    assert len(jd.zip({"a": chosen.pack(5), "b": chosen.pack(5, carry=())})) == 2
+    batch = jd.Loader(jd.zip({"chosen": chosen.pad(3), "rejected": rejected.pad(3)}), 4)[0]
+    assert [batch[side]["inputs"][2].tolist() for side in batch] == [[6, 7, 8], [7, 8, 0]]

@@ -63,10 +63,9 @@ def shape_in(names: Collection[str]) -> tuple[str, ...]:
 def conversation_of(given: Row) -> Conversation:
     row = {name: _plain(given[name]) for name in FIELDS if given.get(name) is not None}
     shape = shape_in([name for name, value in given.items() if value is not None])
-    context = []
+    context: list[Any] = []
     if shape[0] == "prompt":
-        context = _turns(row, "prompt", "user")
-        turns = _turns(row, "completion", "assistant")
+        context, turns = _prompt_and_completion(row)
     elif shape[0] == "instruction":
         asked = [_text(row, name) for name in ("instruction", "input") if row.get(name)]
         turns = [
@@ -76,7 +75,15 @@ def conversation_of(given: Row) -> Conversation:
         ]
     else:
         turns = _turns(row, shape[0], None)
-        if isinstance(prompt := row.get("prompt"), list) and prompt != turns[: len(prompt)]:
+        if "prompt" in row and "completion" in row:
+            context, rest = _prompt_and_completion(row)
+            if (
+                list(map(_message, context + rest))
+                != list(map(_message, turns))[-len(context + rest) :]
+            ):
+                raise Unusable(f"has `{shape[0]}`, and a `completion` that differs. Drop one.")
+            context, turns = turns[: len(turns) - len(rest)], rest
+        elif isinstance(prompt := row.get("prompt"), list) and prompt != turns[: len(prompt)]:
             raise Unusable(
                 f"has a `prompt` that its `{shape[0]}` don't begin with. Rename them to"
                 " `completion`, or drop the prompt."
@@ -85,6 +92,8 @@ def conversation_of(given: Row) -> Conversation:
     learned = [False] * len(context) + list(map(_is_learned, messages[len(context) :]))
     if not any(learned):
         raise Unusable("has no assistant's turn to learn. Filter it out.")
+    if learned[0] and not row.get("system"):
+        raise Unusable("begins with the assistant, whom nothing has asked. Put a turn before it.")
     if row.get("system"):
         system = {"role": "system", "content": _text(row, "system")}
         if messages[0]["role"] != "system":
@@ -92,6 +101,18 @@ def conversation_of(given: Row) -> Conversation:
         elif messages[0].get("content") != system["content"]:
             raise Unusable("has a `system` field and another system turn. Drop one.")
     return Conversation(messages, learned, _variables(row))
+
+
+def _prompt_and_completion(row: Row) -> tuple[list[Any], list[Any]]:
+    """A side of a preference pair often says the prompt again."""
+    context, turns = _turns(row, "prompt", "user"), _turns(row, "completion", "assistant")
+    asked, said = (
+        [(m["role"], m.get("content")) for m in map(_message, t)] for t in (context, turns)
+    )
+    for end in range(len(asked), len(said)) if asked else ():
+        if said[end - len(asked) : end] == asked:
+            return turns[:end], turns[end:]
+    return context, turns
 
 
 def _plain(value: Any) -> Any:

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -26,7 +28,10 @@ class Template:
 
     def __init__(self, source: str, named: Mapping[str, str], specials: Collection[str]) -> None:
         self._source, self._named = source, named
-        self._has_blocks = bool(_BLOCK_TAG.search(source))
+        self._has_blocks = bool(_BLOCK_TAG.search(re.sub(r"(?s)\{#.*?#\}", "", source)))
+        # Some write a tool call only then. Any other might write the word None.
+        self._tests_for_none = bool(re.search(r"content\W*is none", source))
+        self._roles_written = {"user", "assistant"}
         trial = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
         try:
             text = self._text(trial, {})
@@ -38,8 +43,13 @@ class Template:
         ends = [(after.index(each), -len(each)) for each in specials if each in after]
         self._closing = after[: min(ends)[0] - min(ends)[1]] if ends else after.rstrip() or after
         self._trailer, self._heading = after[len(self._closing) :], ""
-        self._end_token = self._closing[min(ends)[0] :] if ends else None
-        if not self._has_blocks:
+        if self._has_blocks:
+            # What comes between the block and the end-of-turn token, if that isn't in it.
+            rest = self._text(trial, {}, mark=_MARK).partition(_ANSWER)[2].partition(_MARK)[0]
+            self._closing = self._closing.removeprefix(rest) * bool(
+                ends and len(rest) < len(self._closing)
+            )
+        else:
             prompt = self._text(trial[:-1], {}, prompt=True)
             if not before.startswith(prompt):
                 raise Unusable(
@@ -52,14 +62,42 @@ class Template:
 
     def __call__(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """The text, and the ranges of it to learn."""
+        if self._tests_for_none:
+            filled = [{"content": None, **message} for message in conversation.messages]
+            conversation = replace(conversation, messages=filled)
         messages, variables = conversation.messages, conversation.variables
-        if "tool_calls" not in self._source and any(each.get("tool_calls") for each in messages):
-            raise Unusable("has tool calls, which the template would leave out. Pass another.")
         text = self._text(messages, variables)
+        self._check_written(messages, variables, text)
         if self._has_blocks:
             return text, self._blocks(conversation, text)
         turns = [k for k, learned in enumerate(conversation.learned) if learned]
         return text, [self._turn(conversation, k, text) for k in turns]
+
+    def _check_written(self, messages: list[Any], variables: Mapping[str, Any], text: str) -> None:
+        """Templates pass over what they don't know, and the answers would still be learned."""
+
+        def shows(k: int, **change: Any) -> bool:
+            changed = [*messages[:k], messages[k] | change, *messages[k + 1 :]]
+            with suppress(Unusable):
+                return self._text(changed, variables) != text
+            return True
+
+        lost = ["tools"] * bool(variables["tools"] and "tools" not in self._source)
+        for k, message in enumerate(messages):
+            if (calls := message.get("tool_calls")) and not shows(k, tool_calls=calls * 2):
+                lost += ["tool calls"] * (
+                    not shows(k, tool_calls=[{"function": {"name": _ANSWER}}])
+                )
+            if message["role"] not in self._roles_written:
+                if shows(k, content=_ANSWER):
+                    self._roles_written.add(message["role"])
+                else:
+                    lost.append(f"a turn of the role {message['role']!r}")
+        if lost:
+            raise Unusable(
+                f"has {lost[0]}, which the template would leave out. Pass another template, or"
+                " change the row with drop or map."
+            )
 
     def _turn(self, conversation: Conversation, k: int, text: str) -> tuple[int, int]:
         messages, variables = conversation.messages, conversation.variables
@@ -84,14 +122,7 @@ class Template:
             raise Unusable("has generation blocks that the template changes after writing them.")
         edges, ranges = list(accumulate(map(len, parts))), []
         for start, end in zip(edges[::2], edges[1::2], strict=False):
-            unended = self._end_token and self._end_token not in text[start:end]
-            ranges.append(
-                (
-                    start,
-                    end
-                    + len(self._closing) * bool(unended and text.startswith(self._closing, end)),
-                )
-            )
+            ranges.append((start, end + len(self._closing) * text.startswith(self._closing, end)))
         roles = (message["role"] for message in conversation.messages)
         kept = [
             is_it
