@@ -86,7 +86,8 @@ class StoredDocuments(Documents):
             n: kind.dtype if isinstance(kind, Field) else None for n, kind in kinds.items()
         }
         if carry and len(rows):
-            self._carried(self._whole(np.arange(1)), carry, 0, 1)
+            first = np.zeros(1, np.int64)
+            self._carried(Spans(first, first, np.minimum(self.lengths(first), 1)), carry, 0, 1)
 
     def __len__(self) -> int:
         return len(self.stored)
@@ -95,7 +96,7 @@ class StoredDocuments(Documents):
         return self.stored.lengths(rows)
 
     def first_targets(self, rows: Ints) -> Ints:
-        spans = self._whole(rows)
+        spans = Spans(rows, np.zeros_like(rows), self.lengths(rows))
         masks = separately(self.stored.masks(spans), spans.sizes, 0, len(rows))
         return np.fromiter(map(first_target, masks), np.int64, len(rows))
 
@@ -112,9 +113,6 @@ class StoredDocuments(Documents):
 
     def tape(self) -> Tape | None:
         return self.stored.tape()
-
-    def _whole(self, rows: Ints) -> Spans:
-        return Spans(rows, np.zeros_like(rows), self.lengths(rows))
 
     def _carried(self, spans: Spans, names: Sequence[str], i: int, j: int) -> Document:
         spans = spans.take(np.arange(i, j))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from jaxdata._datasets.views import peeled
 from jaxdata._order.packing import BLOCK, packed
 from jaxdata._storage.spill import Spill
 
-_DOCUMENTS_AT_ONCE = 8 * BLOCK
+_DOCUMENTS_AT_ONCE, _BLOCKS_AT_ONCE = 4 * BLOCK, 256
 
 
 def pack_step(seq_len: int, overflow: str, max_segments: int | None, carry: Any) -> Step:
@@ -80,9 +81,13 @@ class Plan:
         edges, members, pieces = Spill(np.int64), Spill(np.uint16), Spill(np.uint32)
         edges.append([total := 0])
         rows = []
-        for lengths in _checked_lengths(documents, step):
-            for block in np.split(lengths, range(BLOCK, len(lengths), BLOCK)):
-                counts, numbers, within = packed(block, step.seq_len, step["max_segments"])
+        blocks = (
+            block
+            for lengths in _checked_lengths(documents, step)
+            for block in np.split(lengths, range(BLOCK, len(lengths), BLOCK))
+        )
+        while some := list(islice(blocks, _BLOCKS_AT_ONCE)):
+            for counts, numbers, within in packed(some, step.seq_len, step["max_segments"]):
                 edges.append(total + counts.cumsum())
                 members.append(numbers)
                 pieces.append(within if step["overflow"] == "split" else [])
