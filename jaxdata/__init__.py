@@ -14,12 +14,14 @@ from jaxdata._loading.iterator import Progress
 from jaxdata._loading.loader import Loader
 from jaxdata._loading.placement import Host
 from jaxdata._loading.strategies import BatchStrategy, FixedSize, rows_before
+from jaxdata._order.blocks import Blocks
 from jaxdata._storage.cache import Cache
 
 __version__ = "0.3.0"
 
 __all__ = [
     "BatchStrategy",
+    "Blocks",
     "Cache",
     "DataError",
     "Dataset",

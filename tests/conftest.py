@@ -5,7 +5,6 @@ from pathlib import Path
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["HF_DATASETS_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-
 # The tests move XDG_CACHE_HOME, but the models that they download can stay.
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 
@@ -14,9 +13,20 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
+from tests import servers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_credentials(monkeypatch):
+    """No test may find real ones, or look for them."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE":
+        monkeypatch.setenv(name, "/nonexistent")
 
 
 @pytest.fixture(autouse=True)
@@ -85,3 +95,16 @@ def samples():
     if not os.environ.get("JAXDATA_SAMPLES"):
         pytest.skip("JAXDATA_SAMPLES doesn't name a folder of files that other projects wrote")
     return Path(os.environ["JAXDATA_SAMPLES"])
+
+
+@pytest.fixture(scope="session")
+def s3_port():
+    with servers.s3_server() as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port):
+    """A new bucket on a real S3 server, behind a proxy that counts, delays and fails."""
+    with servers.Bucket(s3_port) as made:
+        yield made

@@ -17,7 +17,7 @@ LAYERS = {
     "formats": {"base", "storage"},
     "datasets": {"base", "storage", "order", "formats"},
     "loading": {"base", "order", "datasets"},
-    "front": {"base", "storage", "formats", "datasets", "loading"},
+    "front": {"base", "storage", "order", "formats", "datasets", "loading"},
 }
 
 

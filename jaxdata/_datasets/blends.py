@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from jaxdata._datasets.windows import Windows, windows_step
 from jaxdata._formats.tokens.shard import Shard
 from jaxdata._formats.tokens.shards import Shards
 from jaxdata._order import megatron as order
+from jaxdata._storage.cache import Cache
+from jaxdata._storage.urls import shown
 
 _PARTS = "train", "valid", "test"
 
@@ -38,6 +41,8 @@ def megatron(
     num_samples: int | None = None,
     split: str | Sequence[float] = "969,30,1",
     part: str = "train",
+    storage_options: Mapping[str, Any] | None = None,
+    cache: Cache | None = None,
 ) -> Dataset:
     """The samples of megatron-core's GPTDataset or blend, in its order, as windows.
 
@@ -51,6 +56,7 @@ def megatron(
             This changes the order from the first sample on. Weights need it.
         split: Its `--split`.
         part: "train", "valid" or "test".
+        storage_options, cache: As for `load`.
     """
     prefixes, weights = _blend(blend)
     step, seed = windows_step(seq_len, False, "drop", ()), integer("seed", seed, most=2**32 - 1)
@@ -63,7 +69,8 @@ def megatron(
     asked: Sequence[int | None] = [total if len(prefixes) == 1 else None] * len(prefixes)
     if weights is not None and total is not None:
         asked, length = order.samples_asked(order.normalized(weights), total)
-    loaded = [load(prefix, format="binidx") for prefix in prefixes]
+    opening = partial(load, format="binidx", storage_options=storage_options, cache=cache)
+    loaded, prefixes = list(map(opening, prefixes)), list(map(shown, prefixes))
     corpus = Corpus(Shards(list(map(_sequences, loaded))))
     sequences, samples, tokens, first = [], [], [], 0
     for prefix, count, wanted in zip(prefixes, corpus.shards.num_documents, asked, strict=True):
@@ -104,13 +111,14 @@ def _blend(blend: Any) -> tuple[list[str], list[float] | None]:
         if all(isinstance(each, str | os.PathLike) for each in entries):
             return list(map(os.fsdecode, entries)), None
         if all(isinstance(each, list | tuple) and len(each) == 2 for each in entries):
-            weights = [float(weight(f"The weight of {prefix}", w)) for prefix, w in entries]
+            weights = [
+                float(weight(f"The weight of {shown(str(prefix))}", w)) for prefix, w in entries
+            ]
             if not all(weights):
                 raise ValueError("Megatron needs every weight above 0. Leave the others out.")
             return [os.fsdecode(prefix) for prefix, _ in entries], weights
     raise TypeError(
-        "A blend is a prefix, a list of prefixes, {prefix: weight} or [(prefix, weight), ...], not"
-        f" {blend!r:.60}."
+        "A blend is a prefix, a list of prefixes, {prefix: weight} or [(prefix, weight), ...]."
     )
 
 
@@ -134,7 +142,7 @@ def _sequences(loaded: Dataset) -> Shard:
     reader = loaded._reader
     if not isinstance(reader, Corpus) or len(reader.shards.listed) != 1:
         raise DataError(f"{loaded._recipe} isn't one binidx shard. List each prefix by itself.")
-    (shard,) = reader.shards.listed
+    shard = reader.shards.listed[0].open()
     index = replace(shard.index, boundaries_at=0, num_documents=shard.index.num_sequences)
     return replace(shard, index=index, mask=None)
 

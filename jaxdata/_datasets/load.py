@@ -21,10 +21,13 @@ from jaxdata._formats.records import RawFiles, Records
 from jaxdata._formats.sources import Source, find_files, paths_of, shown
 from jaxdata._formats.tokens.manifest import Vocabulary
 from jaxdata._formats.tokens.opening import listed, one_vocabulary, options_of
-from jaxdata._formats.tokens.shard import Options, Shard
+from jaxdata._formats.tokens.shard import Options, Shard, Unopened, opened
 from jaxdata._formats.tokens.shards import Shards
+from jaxdata._storage.access import Access
 from jaxdata._storage.cache import Cache
 from jaxdata._storage.files import File
+from jaxdata._storage.paths import file_at
+from jaxdata._storage.urls import is_url
 
 
 def load(
@@ -34,28 +37,32 @@ def load(
     dtype: DTypeLike | None = None,
     eos: int | None = None,
     bos: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     cache: Cache | None = None,
 ) -> Dataset:
     """Opens files as a dataset. Token files give one document a row, in the field `tokens`.
 
     Args:
-        source: A file, a binidx prefix, a manifest, a folder, a glob, or a list of these. A folder
-            or glob is in natural order (`s2` before `s10`); a list keeps its order.
+        source: A file, a binidx prefix, a manifest, a folder, a glob, or a list of these, on a disk
+            or at URLs. A folder or glob is in natural order (`s2` before `s10`); a list keeps its
+            order.
         format: "binidx", "raw", "llmc", "npy", "dolma", "datatrove", "jsonl", "json", "parquet",
             "arrow", "csv", "tsv" or "text". By default, each file's name and header decide.
         dtype: The type of the tokens, for a file that doesn't record it.
         eos: The token that ends a document, for a file that doesn't record its documents.
         bos: The token that begins one. With neither, such a file is one document.
-        cache: Where compressed files and Parquet columns are unpacked.
+        storage_options: Credentials and settings for URLs. See docs/remote.md.
+        cache: Where fetched ranges are kept, and compressed files and Parquet columns unpacked.
 
     Raises:
         DataError: A file is damaged or missing. If missing, this is a `FileNotFoundError` too.
     """
-    options, paths, format = (
-        options_of(dtype, eos, bos, cache),
-        paths_of(source),
-        format_named(format),
-    )
+    options = options_of(dtype, eos, bos, cache)
+    with Access(storage_options, cache).entered():
+        return _dataset(paths_of(source), format_named(format), options)
+
+
+def _dataset(paths: list[str], format: str | None, options: Options) -> Dataset:
     runs = resolved(paths, format, options)
     readers, recipes = [], []
     for name, some in runs:
@@ -64,10 +71,17 @@ def load(
             shards, vocabulary = _shards(some, format, options)
             reader = Corpus(Shards(shards))
         else:
-            reader, vocabulary = FORMATS[name].open(_files(name, some), cache or Cache()), None
+            reader, vocabulary = (
+                FORMATS[name].open(_files(name, some), options.cache or Cache()),
+                None,
+            )
         text = f"load({shown(some if len(runs) > 1 else paths)})"
         readers.append(reader)
-        recipes.append(Recipe("load", (), text, files=reader, vocabulary=vocabulary))
+        recipes.append(
+            Recipe(
+                "load", (), text, files=reader, vocabulary=vocabulary, remote=any(map(is_url, some))
+            )
+        )
     if len(runs) == 1:
         return Dataset(readers[0], recipes[0])
     try:
@@ -84,6 +98,7 @@ def stream(
     dtype: DTypeLike | None = None,
     eos: int | None = None,
     bos: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     cache: Cache | None = None,
 ) -> Stream:
     """Rows in turn, in memory that doesn't grow with the data.
@@ -91,12 +106,12 @@ def stream(
     Args:
         source: Anything that `load` takes, or a function without arguments that returns a new
             iterator of the same rows each time, such as a generator function.
-        format, dtype, eos, bos: As for `load`.
-        cache: For the indexes of token files that have none. Records are never unpacked.
+        format, dtype, eos, bos, storage_options: As for `load`.
+        cache: For fetched ranges, and the indexes of token files that have none.
     """
     options = options_of(dtype, eos, bos, cache)
     if callable(source):
-        if format is not None or options != Options():
+        if format is not None or storage_options is not None or options != Options():
             raise ValueError("The options of stream are for files, but the source is a function.")
         flow = flows.Generated(source)
         name = getattr(source, "__name__", "...")
@@ -104,10 +119,14 @@ def stream(
     if isinstance(source, Iterable) and not isinstance(source, str | list | tuple | Set):
         raise TypeError(
             f"A stream must be able to start again, so it takes files or a function, not"
-            f" {source!r:.60}. Pass a generator function itself, or `lambda: iter(rows)`."
-            " Put paths through sorted()."
+            f" a {type(source).__name__}. Pass a generator function itself, or"
+            " `lambda: iter(rows)`. Put paths through sorted()."
         )
-    paths, format = paths_of(source), format_named(format)
+    with Access(storage_options, cache).entered():
+        return _stream(paths_of(source), format_named(format), options)
+
+
+def _stream(paths: list[str], format: str | None, options: Options) -> Stream:
     parts: list[Flow] = []
     files: list[File] = []
     vocabularies = []
@@ -116,10 +135,10 @@ def stream(
             shards, vocabulary = _shards(some, format, options)
             vocabularies.append(vocabulary)
             parts.append(partial(items, Corpus(Shards(shards))))
-            files += [file for shard in shards for file in shard.files]
+            files += [file for shard in opened(shards) for file in shard.files]
         else:
-            files += (opened := _files(name, some))
-            parts.append(FORMATS[name].stream(opened))
+            files += (found := _files(name, some))
+            parts.append(FORMATS[name].stream(found))
     text, vocabulary = f"stream({shown(paths)})", one_vocabulary(vocabularies)
     recipe = Recipe("stream", (), text, files=RawFiles(files), vocabulary=vocabulary)
     return Stream(partial(flows.chained, parts), recipe)
@@ -140,15 +159,17 @@ def resolved(paths: list[str], format: str | None, options: Options) -> list[tup
 
 def _shards(
     paths: list[str], format: str | None, options: Options
-) -> tuple[list[Shard], Vocabulary | None]:
+) -> tuple[list[Shard | Unopened], Vocabulary | None]:
     found = listed(paths, format, options)
     vocabulary = one_vocabulary([each.vocabulary for each in found])
-    return [each.open() for each in found], vocabulary
+    later = [each.unopened() for each in found]
+    now = iter(opened([each for each, unopened in zip(found, later, strict=True) if not unopened]))
+    return [unopened or next(now) for unopened in later], vocabulary
 
 
 def _files(format: str, paths: list[str]) -> list[File]:
     with _quoting(paths, format):
-        files = [File(path) for path in paths]
+        files = [file_at(path) for path in paths]
         for file in files:
             file.check_fetched()
     return files
@@ -160,7 +181,7 @@ def _quoting(paths: list[str], format: str | None) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        names = [format] if format else [format_of(path) for path in paths]
+        names = [format or format_of(path) for path in paths if not is_url(path)]
         expected = dict.fromkeys(FORMATS[name].expected for name in names if name in FORMATS)
         error.args = (str(error) + "".join(expected),)
         raise

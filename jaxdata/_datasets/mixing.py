@@ -1,11 +1,12 @@
 """`mix`: checks a recipe, and builds its dataset."""
 
 from collections.abc import Mapping
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 
-from jaxdata._base.arguments import flag, integer, nearest, seed_value, weight
+from jaxdata._base.arguments import integer, nearest, seed_value, weight
 from jaxdata._base.columns import values_of
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Field, Kind, Reader, Schema
@@ -15,6 +16,7 @@ from jaxdata._datasets.dataset import Dataset
 from jaxdata._datasets.mixed import SOURCE, SOURCE_MEND, Mixed
 from jaxdata._datasets.parsing import TOKENS
 from jaxdata._datasets.recipe import Recipe
+from jaxdata._order.blocks import Blocks, shuffle_value
 from jaxdata._order.mixture import Mixture, Shares
 from jaxdata._order.passes import MOST_FINITE
 
@@ -27,7 +29,7 @@ def mix(
     *,
     seed: int,
     after_rows: Mapping[int, Mapping[str, float]] | None = None,
-    shuffle: bool = True,
+    shuffle: bool | Blocks = True,
     length: int | None = None,
 ) -> Dataset:
     """Rows from several datasets in exact shares. Each is used up before it repeats a row.
@@ -39,7 +41,8 @@ def mix(
         weights: Shares of rows, by name. A name that is left out has none.
         seed: Decides the order of each lap through each source.
         after_rows: Other weights from some rows on. `jd.rows_before` gives the row of a step.
-        shuffle: With False, each lap takes a source's rows in turn.
+        shuffle: With False, each lap takes a source's rows in turn. With `jd.Blocks`, whole
+            blocks are dealt out.
         length: The rows in the mixture. Without it there is no end.
     """
     if not isinstance(sources, Mapping) or not all(
@@ -69,7 +72,8 @@ def mix(
     check_alike("mix", seen)
     if SOURCE in next(iter(seen.values())):
         raise ValueError(f"The sources have a field {SOURCE!r}. {SOURCE_MEND}")
-    shuffle = flag("shuffle", shuffle)
+    shuffle = shuffle_value(shuffle)
+    blocks = shuffle if isinstance(shuffle, Blocks) else None
     for name, source in sources.items() if shuffle else ():
         if any(
             step.name in ("concat", "zip") and step.owns_order for step in source._recipe.steps()
@@ -81,13 +85,20 @@ def mix(
     order = Mixture(
         names=list(sources),
         sizes=np.array([len(reader) for reader in readers.values()]),
-        shuffled=[shuffle and not source._recipe.owns_order for source in sources.values()],
+        shuffled=[bool(shuffle) and not source._recipe.owns_order for source in sources.values()],
         stages=stages,
         seed=seed_value(seed),
         length=None if length is None else integer("length", length, most=MOST_FINITE),
+        blocks=blocks,
     )
     inputs = tuple(source._recipe for source in sources.values())
-    recipe = Recipe("mix", (order.seed, shuffle), "", inputs, mixture=order)
+    recipe = Recipe(
+        "mix",
+        (order.seed, *(astuple(blocks) if blocks else [bool(shuffle)])),
+        "",
+        inputs,
+        mixture=order,
+    )
     return Dataset(Mixed(list(readers.values()), schema, order), recipe)
 
 

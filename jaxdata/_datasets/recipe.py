@@ -37,6 +37,7 @@ class Recipe:
     # The tokenizer that made its ids, if that is known. Later steps inherit it.
     vocabulary: Vocabulary | None = None
     mixture: Mixture | None = None
+    remote: bool = False
 
     def __post_init__(self) -> None:
         # A function may put other ids in their place, and the parts of a zip stay apart.

@@ -7,7 +7,8 @@ from jaxdata._datasets.walking import chunks
 from jaxdata._formats.arrow.writer import write_rows
 from jaxdata._formats.kinds import FORMATS, format_of
 from jaxdata._formats.tokens.binidx import pair_of
-from jaxdata._storage.listing import absolute, files_in, local_path
+from jaxdata._storage.listing import absolute, local_path
+from jaxdata._storage.paths import files_in
 
 _NAME = "data.arrow"
 

@@ -19,14 +19,14 @@ from jaxdata._formats.kinds import (
 from jaxdata._formats.tokens import manifest as manifests
 from jaxdata._formats.tokens.binidx import pair_of
 from jaxdata._formats.tokens.opening import UNPAIRED
+from jaxdata._storage.access import Access
 from jaxdata._storage.listing import (
     absolute,
-    files_in,
     is_pattern,
-    local_path,
-    matches,
     natural_key,
 )
+from jaxdata._storage.paths import exists, files_in, is_dir, matches
+from jaxdata._storage.urls import is_url, is_web
 
 Path = str | os.PathLike[str]
 Source = Path | Sequence[Path]
@@ -48,10 +48,10 @@ def paths_of(source: Source) -> list[str]:
     for entry in entries:
         if not isinstance(entry, str | os.PathLike):
             raise TypeError(
-                f"A source is a path or a list of paths, not {entry!r:.60}. The order of the files"
-                " decides the batches, so put a set or a generator through sorted()."
+                f"A source is a path or a list of paths, not a {type(entry).__name__}. The order"
+                " of the files decides the batches, so put a set or a generator through sorted()."
             )
-        paths.append(os.fsdecode(entry))
+        paths.append(Access.current().path_of(os.fsdecode(entry)))
     return paths
 
 
@@ -61,7 +61,7 @@ def shown(paths: Sequence[str]) -> str:
 
 def find_files(paths: Sequence[str], format: str | None) -> list[tuple[str, list[str]]]:
     """The files in the order of the dataset, in runs that each have one format."""
-    paths = token_files.without_companions([local_path(path) for path in paths], format)
+    paths = token_files.without_companions(list(map(os.path.expanduser, paths)), format)
     found = [each for path in paths for each in _files_at(path, format)]
     return [(name, [path for _, path in run]) for name, run in groupby(found, lambda each: each[0])]
 
@@ -69,15 +69,19 @@ def find_files(paths: Sequence[str], format: str | None) -> list[tuple[str, list
 def _files_at(path: str, format: str | None) -> list[Found]:
     if not path:
         raise MissingFileError("The source is an empty path. Use '.' for the current folder.")
-    beside = [name for name in (path + ".idx", path + ".bin") if os.path.lexists(name)]
+    if is_url(path) and is_pattern(path) and ("*" in path or not exists(path)):
+        return _matching(path, format)
+    # Each look at a URL is a request.
+    ends = () if is_url(path) and exists(path) else (".idx", ".bin")
+    beside = [path + end for end in ends if exists(path + end)]
     as_prefix = _tokens(token_files.shards(beside, format))
-    if os.path.isdir(path):
+    if is_dir(path):
         return _folder_or_prefix(path, as_prefix, format)
-    if format in UNPAIRED and os.path.lexists(path):
+    if format in UNPAIRED and exists(path):
         return [(TOKENS, absolute(path))]
     if format is None and not pair_of(path) and manifests.is_manifest(path):
         return [(TOKENS, absolute(path))]
-    if os.path.lexists(path) and (as_file := _tokens(token_files.shards([path], format))):
+    if exists(path) and (as_file := _tokens(token_files.shards([path], format))):
         if as_prefix and not pair_of(path):
             return as_prefix
         if as_prefix:
@@ -87,15 +91,15 @@ def _files_at(path: str, format: str | None) -> list[Found]:
             )
         return as_file
     name = format or format_of(path)
-    if os.path.lexists(path) and name and name != BINIDX and (len(beside) < 2 or not as_prefix):
+    if exists(path) and name and name != BINIDX and (len(beside) < 2 or not as_prefix):
         return [(name, absolute(path))]
     if as_prefix:
         return as_prefix
-    if os.path.lexists(path):
+    if exists(path):
         raise DataError(f"{path} is not a kind of file that jaxdata reads. {SUPPORTED}")
     if is_pattern(path):
         return _matching(path, format)
-    if (pair := pair_of(path)) and any(map(os.path.lexists, pair)) and name in (None, BINIDX):
+    if (pair := pair_of(path)) and any(map(exists, pair)) and name in (None, BINIDX):
         return _tokens(token_files.shards([path], format))
     looked = "" if pair or name not in (None, BINIDX) else f", nor {path}.idx"
     hint = "" if pair or name or not os.path.splitext(path)[1] else f" {SUPPORTED}"
@@ -123,9 +127,9 @@ def _matching(pattern: str, format: str | None) -> list[Found]:
     names = matches(pattern)
     if shards := token_files.matched(names + matches(pattern + ".idx"), format, pattern):
         return _tokens(shards)
-    files = [name for name in names if not os.path.isdir(name)]
+    files = [name for name in names if not is_dir(name)]
     # `**` matches a folder and the files in it too, and the folder knows which of those are data.
-    folders = {os.path.dirname(os.path.join(name, "")) for name in names if os.path.isdir(name)}
+    folders = {os.path.dirname(os.path.join(name, "")) for name in names if is_dir(name)}
     files = [file for file in files if os.path.dirname(file) not in folders]
     for folder in folders:
         files += _data_in(folder, format)
@@ -187,4 +191,6 @@ def _tokens(paths: list[str]) -> list[Found]:
 
 
 def _check_path(path: str) -> str:
-    return "Check the path" + ("." if os.path.isabs(path) else f": it starts at {os.getcwd()}.")
+    if is_web(path):
+        return "A web server has no listings, so name each file, or a manifest."
+    return "Check the path" + ("." if absolute(path) == path else f": it starts at {os.getcwd()}.")

@@ -7,12 +7,13 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from jaxdata._base.errors import DataError
+from jaxdata._base.errors import DataError, MissingFileError
 from jaxdata._formats.kinds import BINIDX, FORMATS, format_of
 from jaxdata._formats.tokens import manifest as manifests
 from jaxdata._formats.tokens.binidx import PIECE, pair_of
 from jaxdata._formats.tokens.opening import UNPAIRED
-from jaxdata._storage.listing import absolute, files_in, natural_key
+from jaxdata._storage.listing import absolute, natural_key
+from jaxdata._storage.paths import exists, files_in, is_dir, real
 
 _SPLIT = re.compile(r"(?:^|[_.-])(train|val|valid|validation|dev|eval|test)(?![a-z])", re.I)
 
@@ -20,13 +21,13 @@ _SPLIT = re.compile(r"(?:^|[_.-])(train|val|valid|validation|dev|eval|test)(?![a
 def _place(path: str) -> tuple[str, str]:
     """The same for every spelling of a path, and only for those: `link/..` is not `.`."""
     folder, name = os.path.split(path)
-    return os.path.realpath(folder), name
+    return real(folder), name
 
 
 def _joined_name(path: str) -> str:
     """The name of the .bin that this is a piece of, if it is one."""
     piece = PIECE.fullmatch(path)
-    if piece and os.path.lexists(piece[1] + ".idx") and not os.path.lexists(path[:-4] + ".idx"):
+    if piece and exists(piece[1] + ".idx") and not exists(path[:-4] + ".idx"):
         return piece[1] + ".bin"
     return path
 
@@ -44,7 +45,7 @@ def _companions(path: str) -> list[str]:
     manifest = manifests.read_manifest(path)
     names = [file.path for entry in manifest.shards for file in entry.files]
     names += [manifest.tokenizer.file] if manifest.tokenizer and manifest.tokenizer.file else []
-    return [os.path.join(os.path.dirname(path), name) for name in names]
+    return [manifests.beside(path, name) for name in names]
 
 
 def without_companions(paths: Sequence[str], format: str | None) -> list[str]:
@@ -67,7 +68,7 @@ def shards(paths: Iterable[str], format: str | None) -> list[str]:
         return []
     paths = list(map(absolute, paths))
     pairs = {pair for path in paths if (pair := pair_of(_joined_name(path)))}
-    if format == BINIDX or (format is None and any(os.path.lexists(each[0]) for each in pairs)):
+    if format == BINIDX or (format is None and any(exists(each[0]) for each in pairs)):
         # Megatron keeps .npy files beside its shards, and a lone .bin there has lost its index.
         return sorted((index for index, _ in pairs), key=natural_key)
     suffixes = UNPAIRED[format][0] if format else (".npy", ".ds")
@@ -76,9 +77,9 @@ def shards(paths: Iterable[str], format: str | None) -> list[str]:
 
 
 def in_folder(folder: str, format: str | None) -> list[str]:
+    files = files_in(folder)
     if format in (None, BINIDX) and (job := _job_in(folder)):
         return job
-    files = files_in(folder)
     found = shards(files, format)
     if not _are_binidx(found):
         _check_one_split(folder, found)
@@ -90,12 +91,12 @@ def matched(names: Sequence[str], format: str | None, pattern: str) -> list[str]
     """The shards among the files and folders that a pattern matches."""
     if format in FORMATS:
         return []
-    folders = {os.path.realpath(name): name for name in names if os.path.isdir(name)}
-    files = [name for name in names if not os.path.isdir(name) and _place(name)[0] not in folders]
+    folders = {real(name): name for name in names if is_dir(name)}
+    files = [name for name in names if not is_dir(name) and _place(name)[0] not in folders]
     for file in files if format in (None, BINIDX) else ():
         folder, name = os.path.split(file)
         if name == manifests.NAME and manifests.job_manifest(folder):
-            folders[os.path.realpath(folder)] = folder or os.curdir
+            folders[real(folder)] = folder or os.curdir
     files = [file for file in files if _place(file)[0] not in folders]
     loose = shards(files, format)
     if not _are_binidx(loose):
@@ -120,6 +121,11 @@ def _job_in(folder: str) -> list[str]:
     path = absolute(os.path.join(folder, manifests.NAME))
     manifests.check_finished(manifest, path)
     known = {file.path for entry in manifest.shards for file in entry.files}
+    for name in known - {os.path.basename(file) for file in files_in(folder)}:
+        raise MissingFileError(
+            f"{os.path.join(folder, name)} is missing, but {path} lists it. Restore it, or rerun"
+            " its job."
+        )
     for file in files_in(folder):
         if pair_of(file) and os.path.basename(file) not in known:
             raise DataError(

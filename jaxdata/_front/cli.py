@@ -13,6 +13,7 @@ from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Item
 from jaxdata._datasets.load import stream
 from jaxdata._datasets.tokenizing import Tokenizing
+from jaxdata._formats.sources import paths_of
 from jaxdata._formats.tokens.manifest import NAME as MANIFEST
 from jaxdata._front import inspecting
 from jaxdata._front.inspecting import Source
@@ -20,6 +21,7 @@ from jaxdata._front.job import run_job
 from jaxdata._front.terminal import Meter, as_json, say, say_rows, say_table
 from jaxdata._front.verifying import verify
 from jaxdata._front.workers import WorkerError, local_workers, ray_workers
+from jaxdata._storage.access import Access
 from jaxdata._storage.cache import Cache
 from jaxdata._storage.listing import absolute, is_pattern, local_path, would_match
 
@@ -50,14 +52,14 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> Any:
         one = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
         add = one.add_argument
-        add("source", nargs="+", help="files, prefixes, folders, patterns or manifests")
+        add("source", nargs="+", help="files, prefixes, folders, patterns, manifests or URLs")
         add("--json", action="store_true", help="print the result as JSON")
         add("--format", help="the format of the files, if their names don't tell it")
         if name != "tokenize":
             add("--dtype", help="the type of the tokens, if the files don't record it")
             add("--eos", type=whole, metavar="ID", help="the token that ends a document")
             add("--bos", type=whole, metavar="ID", help="the token that begins a document")
-            add("--cache", metavar="DIR", help="where files are unpacked")
+            add("--cache", metavar="DIR", help="where files are unpacked, and fetched ranges kept")
         return add
 
     add = command("tokenize", "Turn records of text into binidx shards. Rerun it to carry on.")
@@ -116,7 +118,14 @@ def _run(options: argparse.Namespace) -> int:
     given = {} if options.command == "tokenize" else vars(options)
     settings = {name: given.get(name) for name in ("dtype", "eos", "bos")}
     cache = Cache(given["cache"]) if given.get("cache") else None
-    source = Source(options.source, {"format": options.format, "cache": cache, **settings})
+    with Access(None, cache).entered():
+        paths = paths_of(options.source)
+        return _report(
+            Source(paths, {"format": options.format, "cache": cache, **settings}), options
+        )
+
+
+def _report(source: Source, options: argparse.Namespace) -> int:
     if options.command == "head":
         rows = inspecting.head(source, options.rows, options.tokenizer)
         print(as_json(rows)) if options.json else say_rows(rows)

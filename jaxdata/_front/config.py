@@ -18,14 +18,17 @@ from jaxdata._front.config_steps import (
     check_keys,
     dataset_of,
     is_given,
+    load_options,
     parameters,
     paths_in,
     with_fields,
 )
 from jaxdata._front.settings import read_document
 from jaxdata._loading.loader import Loader
+from jaxdata._order.blocks import Blocks
 
 _LOADER = parameters(Loader, "data")
+_STORAGE = "storage_options", "cache"
 _MIX = ["weights", "after_rows", "length"]
 _KEYS = ["train", *SHARED, *_MIX, "megatron", *FIELD_STEPS, "maxtext", *_LOADER, "skip"]
 _KEYS.remove("sharding")
@@ -71,6 +74,8 @@ def _loader(config: Any, folder: str, overrides: Mapping[str, Any]) -> Loader:
     for name in "train", "batch_size":
         if data.get(name) is None:
             raise ValueError(f"data.{name} is missing. Add it.")
+    if isinstance(data.get("shuffle"), Mapping):
+        data["shuffle"] = Blocks(**arguments_in("shuffle", data["shuffle"], parameters(Blocks)))
     dataset = with_fields(_dataset(data, folder), data)
     if flag("maxtext", data.get("maxtext", False)):
         dataset = dataset.map(maxtext, batched=True)
@@ -93,7 +98,8 @@ def _dataset(data: dict[str, Any], folder: str) -> Dataset:
             " 'web/*', code = 'code/*' } and weights = { web = 7, code = 3 }."
         )
     if is_given(data.get("megatron")):
-        _refuse(data, [*SHARED, "after_rows", "length"], "doesn't apply to data.megatron")
+        others = [key for key in SHARED if key not in _STORAGE]
+        _refuse(data, [*others, "after_rows", "length"], "doesn't apply to data.megatron")
         return _megatron(data, folder)
     if not isinstance(train, Mapping):
         _refuse(data, _MIX, "is for a mixture, but data.train is one source")
@@ -113,7 +119,8 @@ def _dataset(data: dict[str, Any], folder: str) -> Dataset:
 
 def _megatron(data: dict[str, Any], folder: str) -> Dataset:
     train, weights = data["train"], data.get("weights")
-    arguments = arguments_in("megatron", data["megatron"], parameters(megatron, "blend"))
+    arguments = arguments_in("megatron", data["megatron"], parameters(megatron, "blend", *_STORAGE))
+    arguments |= load_options(data, folder)
     if ("seed" in arguments) == ("seed" in data):
         raise ValueError("data.megatron needs the seed of the Megatron run, in one place.")
     arguments.setdefault("seed", data.pop("seed", None))

@@ -65,19 +65,25 @@ def dataset_of(own: Any, shared: Mapping[str, Any], folder: str, section: str) -
             raise TypeError(f"zip has a table of steps for each name, not {sides!r:.60}.")
         parts = {n: dataset_of(s, settings, folder, f"{section}.zip.{n}") for n, s in sides.items()}
         return with_fields(zip(parts), own)
-    options = {name: settings[name] for name in _LOAD if is_given(settings.get(name))}
-    if "cache" in options and not isinstance(options["cache"], Cache):
-        given = arguments_in("cache", options["cache"], parameters(Cache))
-        if isinstance(given.get("dir"), str | os.PathLike):
-            given["dir"] = os.path.join(folder, os.path.expanduser(given["dir"]))
-        options["cache"] = Cache(**given)
-    dataset = load(paths_in(settings.get("source"), folder, section), **options)
+    dataset = load(
+        paths_in(settings.get("source"), folder, section), **load_options(settings, folder)
+    )
     for group in _GROUPS:
         if len(steps := [step for step in group if is_given(settings.get(step))]) > 1:
             raise ValueError(f"{section} has both {steps[0]} and {steps[1]}. Keep one.")
         for step in steps:
             dataset = _apply(dataset, step, settings[step], folder)
     return with_fields(dataset, own)
+
+
+def load_options(settings: Mapping[str, Any], folder: str) -> dict[str, Any]:
+    options = {name: settings[name] for name in _LOAD if is_given(settings.get(name))}
+    if "cache" in options and not isinstance(options["cache"], Cache):
+        given = arguments_in("cache", options["cache"], parameters(Cache))
+        if isinstance(given.get("dir"), str | os.PathLike):
+            given["dir"] = os.path.join(folder, os.path.expanduser(given["dir"]))
+        options["cache"] = Cache(**given)
+    return options
 
 
 def with_fields(dataset: Dataset, settings: Mapping[str, Any]) -> Dataset:
@@ -94,7 +100,7 @@ def paths_in(train: Any, folder: str, section: str) -> list[str]:
     if not isinstance(entries, list | tuple) or not all(
         isinstance(entry, str | os.PathLike) and entry for entry in entries
     ):
-        raise TypeError(f"{section} must be a path or a list of paths, not {train!r:.60}.")
+        raise TypeError(f"{section} must be a path or a list of paths, and no path may be empty.")
     paths = []
     for entry in map(os.path.expanduser, entries):
         path = entry if "://" in entry else os.path.join(folder, entry)

@@ -17,8 +17,10 @@ from jaxdata._formats.kinds import TOKENS, format_named
 from jaxdata._formats.tokenizers.base import Tokenizer
 from jaxdata._formats.tokenizers.choosing import tokenizer_for
 from jaxdata._formats.tokens import manifest as manifests
+from jaxdata._formats.tokens import shard as shard_files
 from jaxdata._formats.tokens.binidx import pair_of
 from jaxdata._formats.tokens.opening import Listed, listed, one_vocabulary, options_of
+from jaxdata._storage.listing import local_path
 
 _QUANTILES = {
     "min": 0,
@@ -56,7 +58,7 @@ class Source:
 def info(source: Source) -> dict[str, Any]:
     shards, records = source.files()
     data = load(source.paths, **source.options)
-    opened = [each.open() for each in shards]
+    opened = shard_files.opened(shards)
     formats = dict.fromkeys([shard.format for shard in opened] + [name for name, _ in records])
     found: dict[str, Any] = {"format": ", ".join(formats)}
     if records:
@@ -136,7 +138,7 @@ def index(source: Source, out: str, named: str | None, checksums: bool) -> dict[
             f"{records[0][1]} holds records, but a manifest lists token shards. Make some with"
             " `jaxdata tokenize`."
         )
-    out = os.path.abspath(os.path.expanduser(out))
+    out = os.path.abspath(local_path(out))
     ours = manifests.is_manifest(out) and manifests.read_manifest(out).job is None
     if os.path.lexists(out) and not ours:
         raise DataError(

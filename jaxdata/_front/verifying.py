@@ -1,6 +1,5 @@
 """`verify`: reads everything, and goes on past each problem that it finds."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +10,11 @@ from jaxdata._base.reader import Reader
 from jaxdata._base.values import holds_numbers, numbers
 from jaxdata._datasets.corpus import Corpus
 from jaxdata._datasets.load import stream
-from jaxdata._formats.tokens.manifest import checksum
+from jaxdata._formats.tokens.manifest import beside, checksum
 from jaxdata._formats.tokens.opening import Listed
 from jaxdata._formats.tokens.shards import Shards
 from jaxdata._front.inspecting import Source
-from jaxdata._storage.files import File
+from jaxdata._storage.paths import file_at, is_file
 
 _AT_ONCE, _DOCUMENTS_AT_ONCE = 2**22, 2**16
 _MOST_LISTED = 100
@@ -39,8 +38,8 @@ def verify(source: Source, vocab_size: int | None) -> dict[str, Any]:
 
 def _shard(listed: Listed, vocab_size: int | None, totals: dict[str, int]) -> Iterator[Problem]:
     for stored in listed.entry.files if listed.entry else ():
-        path = os.path.join(os.path.dirname(listed.manifest_path), stored.path)
-        if stored.sha256 and os.path.isfile(path) and (file := File(path)).size == stored.bytes:
+        path = beside(listed.manifest_path, stored.path)
+        if stored.sha256 and is_file(path) and (file := file_at(path)).size == stored.bytes:
             totals["checksums"] += 1
             if (found := checksum(file)) != stored.sha256:
                 message = (

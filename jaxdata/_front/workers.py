@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata._base.arrays import Array, Ints
-from jaxdata._formats.tokenizers.base import Tokenizer, extra
+from jaxdata._base.extras import extra
+from jaxdata._formats.tokenizers.base import Tokenizer
 
 Result = tuple[Array, Ints] | None
 """The tokens of some texts and their lengths, or None if the tokenizer refused one of them."""

@@ -32,6 +32,8 @@ _MOST_STEPS_AT_ONCE, _MOST_ROWS_AT_ONCE = 256, 2**14
 @dataclass(frozen=True)
 class IndexedBatches(Batches):
     reader: Reader
+    # A group's rows are asked for together, so that each of its blocks is one request.
+    group: int | None
 
     @property
     def num_steps(self) -> int:
@@ -86,17 +88,21 @@ class Assembler:
         steps = list(islice(order.skips.kept(first, order.num_steps), count))
         if not steps:
             return
+        # The very first batch doesn't wait for its group.
+        if self._batches.group and self._stage is not None:
+            around = order.steps_around(range(steps[0], steps[-1] + 1), self._batches.group)
+            steps = list(order.skips.kept(around.start, around.stop))
         self._last_count, self._next = len(steps), steps[-1] + 1
         began = time.thread_time()
         # If one of these steps is at fault, it raises when it is prepared alone, in its turn.
         with suppress(Exception):
-            self._prepared.update(self._prepare(steps))
+            self._prepared.update(each for each in self._prepare(steps).items() if each[0] >= first)
         seconds = max(time.thread_time() - began, 1e-6)
         self._least_seconds = min(self._least_seconds, seconds)
         growth = min(2.0, max(_SECONDS_AT_ONCE, _OVER_LEAST * self._least_seconds) / seconds)
         # Only this process's rows cost memory.
         most = _MOST_ROWS_AT_ONCE * self._global_rows_a_row()
-        self._rows_at_once = min(int(growth * len(steps) * order.count(steps[0])), most)
+        self._rows_at_once = min(int(growth * count * order.count(steps[0])), most)
 
     def _global_rows_a_row(self) -> int:
         if self._stage is None:

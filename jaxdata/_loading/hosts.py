@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxdata._base.errors import DataError
 from jaxdata._loading.fingerprint import Fingerprint, describe_part, digest
+from jaxdata._loading.state import saved_shuffle
 from jaxdata._order.passes import MOST_ROWS, Pass
 
 
@@ -24,7 +25,7 @@ def check_hosts(order: Pass, fingerprint: Fingerprint) -> None:
         "the mixture's sources, weights or length": fingerprint.mixed(MOST_ROWS),
         "batch_size": order.ramp.written,
         "the steps skipped": order.skips.edges,
-        "shuffle": order.shuffle,
+        "shuffle": saved_shuffle(order),
         "seed": order.seed,
         "epochs": [order.first_epoch, order.epochs],
         "last": order.last,

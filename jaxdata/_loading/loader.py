@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from jaxdata._base.arguments import INT64_MAX, choice, flag, integer, seed_value
+from jaxdata._base.arguments import INT64_MAX, choice, integer, seed_value
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Schema
 from jaxdata._datasets.dataset import OWNS_ORDER, Dataset
@@ -22,6 +22,7 @@ from jaxdata._loading.placement import VALID, Batch, Placement, placement_for
 from jaxdata._loading.sequential import SequentialBatches, check_reached, sequential_layout
 from jaxdata._loading.state import State, make_state
 from jaxdata._loading.strategies import BatchStrategy, sizes_of
+from jaxdata._order.blocks import Blocks, shuffle_value
 from jaxdata._order.passes import MOST_EPOCHS, Pass, is_endless
 from jaxdata._order.skips import runs_of
 
@@ -40,7 +41,8 @@ class Loader:
         batch_size: The rows in a batch, over all processes; a tuple such as `(k, b)`, for leading
             axes filled in row order; a ramp, which gives either by their first step, as in
             `{0: 64, 1000: 256}`; or a `BatchStrategy`.
-        shuffle: Gives each epoch its own random order. A stream has its own `shuffle` instead.
+        shuffle: Gives each epoch its own random order: of single rows, or of `jd.Blocks`. A stream
+            has its own `shuffle` instead.
         seed: Decides those orders.
         epochs: The epochs in a pass, or None for no end. Batches run across the ends of epochs.
         last: What becomes of a short batch at the end of the pass. It is served as it is
@@ -58,7 +60,7 @@ class Loader:
         data: Dataset | Stream,
         batch_size: Size | Mapping[int, Size] | BatchStrategy,
         *,
-        shuffle: bool = False,
+        shuffle: bool | Blocks = False,
         seed: int = 0,
         epochs: int | None = 1,
         last: Literal["partial", "drop", "pad"] = "partial",
@@ -78,7 +80,7 @@ class Loader:
         order = Pass(
             size=size,
             ramp=ramp,
-            shuffle=flag("shuffle", shuffle),
+            shuffle=shuffle_value(shuffle),
             seed=seed_value(seed),
             epochs=None if is_endless(size) else epochs,
             last=choice("last", last, "partial", "drop", "pad"),
@@ -102,7 +104,11 @@ class Loader:
         if isinstance(data, Dataset) and self._strategy is None:
             layout = dataset_layout(data._reader, data._recipe)
             _check_layout(layout, bool(data), selected, order)
-            self._serve(IndexedBatches(layout, order, placement.for_layout(layout), data._reader))
+            self._serve(
+                IndexedBatches(
+                    layout, order, placement.for_layout(layout), data._reader, _group(data, order)
+                )
+            )
         else:
             layout, filled = sequential_layout(data, self._strategy, order)
             _check_layout(layout, filled, selected, order)
@@ -255,6 +261,14 @@ class Loader:
     def _start_step(self, step: int) -> int:
         """A step, or the end of the pass."""
         return integer("step", step, most=self._batches.num_steps)
+
+
+def _group(data: Dataset, order: Pass) -> int | None:
+    """The rows in a group of blocks, if they are fetched from URLs."""
+    mix = data._recipe.open_mixture()
+    blocks = mix.mixture.blocks if mix and mix.mixture else order.shuffle
+    remote = any(step.remote for step in data._recipe.steps())
+    return blocks.size * blocks.lanes if remote and isinstance(blocks, Blocks) else None
 
 
 def _check_layout(layout: Schema, has_rows: bool, selected: tuple[str, ...], order: Pass) -> None:

@@ -1,6 +1,7 @@
 """The saved state: what it holds, and whether it belongs to a loader. See docs/order.md."""
 
 from collections.abc import Mapping
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from jaxdata._base.arguments import flag, integer, seed_value
 from jaxdata._base.errors import StateError
 from jaxdata._loading.fingerprint import Fingerprint
+from jaxdata._order.blocks import Blocks
 from jaxdata._order.passes import MOST_EPOCHS, Pass, Place
 from jaxdata._order.ramp import Ramp
 
@@ -17,6 +19,10 @@ _VERSION = 1
 _OVERRIDE = "To resume at that step all the same, pass check=False."
 
 
+def saved_shuffle(order: Pass) -> bool | list[int]:
+    return list(astuple(order.shuffle)) if isinstance(order.shuffle, Blocks) else order.shuffle
+
+
 def make_state(order: Pass, data: Fingerprint, place: Place) -> State:
     state = {
         "version": _VERSION,
@@ -24,7 +30,7 @@ def make_state(order: Pass, data: Fingerprint, place: Place) -> State:
         "step": place.step,
         "row": place.row,
         "batch_sizes": [list(stage) for stage in place.past],
-        "shuffle": order.shuffle,
+        "shuffle": saved_shuffle(order),
         "seed": order.seed,
         "last": order.last,
         "data": dict(data.data),
@@ -85,7 +91,7 @@ def _parsed(state: Any) -> State:
                     (integer("a stage's step", step), integer("a stage's size", size, least=1))
                     for step, size in state["batch_sizes"]
                 ],
-                "shuffle": flag("shuffle", np.asarray(state["shuffle"]).tolist()),
+                "shuffle": _parsed_shuffle(np.asarray(state["shuffle"]).tolist()),
                 "seed": seed_value(state["seed"]),
                 "last": str(state["last"]),
                 "cuts": str(state["cuts"]) if "cuts" in state else None,
@@ -102,6 +108,10 @@ def _parsed(state: Any) -> State:
             " Upgrade jaxdata."
         )
     return saved
+
+
+def _parsed_shuffle(shuffle: Any) -> bool | Blocks:
+    return Blocks(*shuffle) if isinstance(shuffle, list) else flag("shuffle", shuffle)
 
 
 def _parsed_mix(mix: Any) -> State:

@@ -9,8 +9,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from jaxdata._base.arrays import Ints, groups, locate
+from jaxdata._order.blocks import Blocks, lap_rows
 from jaxdata._order.hashing import Words, hashed, seed_key
-from jaxdata._order.permutation import permuted
+from jaxdata._order.permutation import permuted_each
 
 Shares = Mapping[int, Fraction]
 """The sources that have a share, by rising number. The shares add up to 1."""
@@ -81,33 +82,58 @@ class Mixture:
     stages: Mapping[int, Shares]
     seed: int
     length: int | None
+    blocks: Blocks | None
 
     def __call__(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
         """The source at each position, the row of that source, and that source's lap."""
-        sources, counts = np.empty((2, len(positions)), np.int64)
-        stages, within = locate(np.array(list(self.stages)), positions)
+        if self.blocks:
+            return self._in_blocks(self.blocks, positions)
+        sources, counts = self._dealt(positions)
+        laps, rows = divmod(counts, sizes := self.sizes[sources])
+        these, keys = np.array(self.shuffled)[sources], hashed(self._keys["mix"][sources], laps)
+        rows[these] = permuted_each(sizes[these], keys[these], rows[these])
+        return sources, rows, laps
+
+    def _in_blocks(self, blocks: Blocks, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        group, within = divmod(positions, blocks.size * blocks.lanes)
+        turns, lanes = divmod(within, blocks.lanes)
+        sources, counts = self._dealt(group * blocks.lanes + lanes)
+        these, keys = np.array(self.shuffled)[sources], hashed(self._keys["block"][sources], counts)
+        turns[these] = permuted_each(np.full(these.sum(), blocks.size), keys[these], turns[these])
+        laps, rows = divmod(counts * blocks.size + turns, sizes := self.sizes[sources])
+        keys = self._keys["blocks"][sources]
+        rows[these] = lap_rows(blocks.size, sizes[these], keys[these], laps[these], rows[these])
+        return sources, rows, laps
+
+    def _dealt(self, units: Ints) -> tuple[Ints, Ints]:
+        """The source of each row or block, and how many of those it has given before."""
+        sources, counts = np.empty((2, len(units)), np.int64)
+        stages, within = locate(np.array(list(self._stages)), units)
         for stage, these in groups(stages):
             dealer, before = self._dealers[stage]
             sources[these], counts[these] = dealer(within[these])
             counts[these] += before[sources[these]]
-        laps, rows = divmod(counts, self.sizes[sources])
-        if len(these := np.flatnonzero(np.array(self.shuffled)[sources])):
-            sizes, keys = self.sizes[sources[these]], self._keys[sources[these]]
-            keys = hashed(hashed(keys, laps[these]), sizes)
-            keys, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
-            rows[these] = permuted(sizes[firsts], keys, which, rows[these])
-        return sources, rows, laps
+        return sources, counts
 
     @cached_property
-    def _keys(self) -> Words:
-        return np.concatenate([seed_key(f"mix:{name}", self.seed) for name in self.names])
+    def _stages(self) -> Mapping[int, Shares]:
+        """By first row or block. A stage waits for a new group, so it changes no earlier row."""
+        size, lanes = (self.blocks.size, self.blocks.lanes) if self.blocks else (1, 1)
+        return {-(-first // (size * lanes)) * lanes: each for first, each in self.stages.items()}
+
+    @cached_property
+    def _keys(self) -> dict[str, Words]:
+        return {
+            tag: np.concatenate([seed_key(f"{tag}:{name}", self.seed) for name in self.names])
+            for tag in (["blocks", "block"] if self.blocks else ["mix"])
+        }
 
     @cached_property
     def _dealers(self) -> list[tuple[_Dealer, Ints]]:
-        """For each stage, with the rows that each source gave before it."""
-        dealers = [(_Dealer(shares), np.zeros_like(self.sizes)) for shares in self.stages.values()]
+        """For each stage, with what each source gave before it."""
+        dealers = [(_Dealer(shares), np.zeros_like(self.sizes)) for shares in self._stages.values()]
         for ((dealer, before), (_, after)), (first, end) in zip(
-            pairwise(dealers), pairwise(self.stages), strict=True
+            pairwise(dealers), pairwise(self._stages), strict=True
         ):
             after += before
             dealer.add_counts(after, end - first)

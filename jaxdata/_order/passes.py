@@ -5,6 +5,7 @@ from functools import cached_property
 from math import prod
 
 from jaxdata._base.arrays import Ints
+from jaxdata._order.blocks import Blocks, epoch_rows
 from jaxdata._order.permutation import Permutation
 from jaxdata._order.ramp import Ramp, Shape
 from jaxdata._order.skips import Skips
@@ -43,7 +44,7 @@ class Pass:
 
     size: int
     ramp: Ramp
-    shuffle: bool
+    shuffle: bool | Blocks
     seed: int
     epochs: int | None
     last: str
@@ -103,9 +104,20 @@ class Pass:
         """The row of the dataset at each position, and its epoch."""
         laps, rows = divmod(positions, self.size)
         epochs = laps + self.first_epoch
-        if self.shuffle:
+        if isinstance(self.shuffle, Blocks):
+            rows = epoch_rows(self.shuffle, self.size, self.seed, epochs, rows)
+        elif self.shuffle:
             rows = Permutation(self.size, "loader", self.seed)(rows, epochs)
         return rows, epochs
+
+    def steps_around(self, steps: range, group: int) -> range:
+        """The steps that begin in the same groups as these, if epochs are cut into such groups."""
+        edges = []
+        for step, after in (steps.start, 0), (steps.stop - 1, 1):
+            lap, row = divmod(self.position(step), self.size)
+            position = lap * self.size + min((row // group + after) * group, self.size)
+            edges.append(self.ramp.whole_steps(position - 1) + 1 if position else 0)
+        return range(edges[0], min(edges[1], self.num_steps))
 
     def epoch_after(self, place: Place) -> int:
         """The first epoch of the next pass, if this one stops here."""

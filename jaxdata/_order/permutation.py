@@ -31,10 +31,18 @@ class Permutation:
         distinct, which = np.unique(np.atleast_1d(epochs), return_inverse=True)
         keys = row_keys(self.tag, self.seed, distinct, self.size)
         sizes = np.full(len(keys), self.size)
-        return permuted(sizes, keys, np.broadcast_to(which, indices.shape), indices)
+        return _permuted(sizes, keys, np.broadcast_to(which, indices.shape), indices)
 
 
-def permuted(sizes: Ints, keys: Words, which: Ints, indices: Ints) -> Ints:
+def permuted_each(sizes: Ints, keys: Words, indices: Ints) -> Ints:
+    """Each index in the permutation of its own size and key. The size is then hashed in."""
+    if not len(indices):
+        return indices
+    keys, firsts, which = np.unique(hashed(keys, sizes), return_index=True, return_inverse=True)
+    return _permuted(sizes[firsts], keys, which, indices)
+
+
+def _permuted(sizes: Ints, keys: Words, which: Ints, indices: Ints) -> Ints:
     """The value at each index of its own permutation, of `sizes[which]` under `keys[which]`."""
     if sizes.min() > _LONGEST_SORTED:
         return _feistel(sizes, keys, which, indices)

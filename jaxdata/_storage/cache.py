@@ -1,9 +1,7 @@
-"""The cache on local disk: unpacked forms of files that can't be mapped as they are."""
+"""The cache on local disk, and the unpacked forms of files that can't be mapped as they are."""
 
-import hashlib
 import os
-import re
-import shutil
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,16 +15,19 @@ from jaxdata._base.cancelling import check_wanted
 from jaxdata._base.errors import DataError, MissingFileError
 from jaxdata._storage.files import File
 from jaxdata._storage.listing import absolute, local_path
+from jaxdata._storage.room import UNPACKED, Crowded, Room, hashed
 from jaxdata._storage.staging import StagedFile
 
-# What was unpacked, then which version of its source. Nothing else in the folder is ever deleted.
-_ENTRY = re.compile(r"[0-9a-f]{24}-[0-9a-f]{24}\.jaxdata")
 _MEND = "Pass cache=jd.Cache(folder, max_bytes) with more room, or read the file with jd.stream."
+_CROWDED_PAUSES = 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 40
+
+# When each folder may next be searched for entries that are out of date.
+_next_sweep: dict[str, float] = {}
 
 
 @dataclass(frozen=True)
 class Cache:
-    """A folder for the unpacked forms of compressed files and of Parquet columns.
+    """A folder for what was fetched from URLs, and for unpacked text and Parquet columns.
 
     Processes can share it. When it is full, what was opened longest ago is deleted.
 
@@ -37,7 +38,7 @@ class Cache:
 
     dir: str | os.PathLike[str] | None = None
     max_bytes: int | None = None
-    _room: "_Room" = field(init=False, repr=False, compare=False)
+    _room: Room = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         import platformdirs
@@ -48,7 +49,7 @@ class Cache:
         folder = absolute(local_path(os.fsdecode(given)))
         limit = None if self.max_bytes is None else integer("max_bytes", self.max_bytes, least=1)
         object.__setattr__(self, "dir", folder)
-        object.__setattr__(self, "_room", _Room(folder, limit))
+        object.__setattr__(self, "_room", Room(folder, limit))
 
 
 class Unpacked(File):
@@ -61,22 +62,30 @@ class Unpacked(File):
         self._source, self._room, self._write = source, cache._room, write
         # The end of a file holds its checksum or its index, for when two writes share a time.
         version = source.version, source.read(-4096, 4096)
-        name = f"{_hash(os.path.realpath(source.path), form)}-{_hash(version)}.jaxdata"
+        name = f"{hashed(source.identity, form)}-{hashed(version)}.jaxdata"
         self.path, self._map = os.path.join(self._room.folder, name), None
         self.size = self._ensure()
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        self._ensure()
+        self._make_whole()
         with super().open() as stream:
             yield stream
 
+    def native(self) -> Any:
+        self._make_whole()
+        return super().native()
+
+    def _make_whole(self) -> None:
+        self._map = None if self._is_damaged() else self._map
+        self._ensure()
+
     @property
     def origin(self) -> File:
-        return self._source
+        return self._source.origin
 
     def map(self) -> pa.Buffer:
-        if self._map is not None and self._whole_size() is None and os.path.exists(self.path):
+        if self._map is not None and self._is_damaged():
             self._map = None
         # Another process may evict the entry before it is mapped, but not after.
         for _ in range(3):
@@ -88,6 +97,18 @@ class Unpacked(File):
 
     def check_unchanged(self) -> None:
         self._source.check_unchanged()
+        if self._map is not None and self._is_damaged():
+            self._map = None
+            raise DataError(
+                f"{self.path}, the unpacked form of {self.origin.path}, was written to while it was"
+                " in use. Resume from the last state, and it is unpacked again."
+            )
+
+    def _is_damaged(self) -> bool:
+        with suppress(OSError):
+            status = os.stat(self.path)
+            return status.st_mtime != _seal(status.st_size)
+        return False
 
     def _whole_size(self) -> int | None:
         with suppress(OSError):
@@ -97,19 +118,18 @@ class Unpacked(File):
         return None
 
     def _ensure(self) -> int:
-        from filelock import FileLock
-
-        folder, name = os.path.split(self.path)
+        folder = self._room.folder
         if (size := self._whole_size()) is not None:
             with suppress(OSError):
                 os.utime(self.path, (time.time(), _seal(size)))
             return size
         try:
             os.makedirs(folder, 0o700, exist_ok=True)
-            # The rename makes a race safe. The lock only saves the losers their work.
-            with FileLock(os.path.join(folder, f".jaxdata-{name[:2]}.lock")):
-                size = self._whole_size()
-                return self._unpack(f"jaxdata-{name[:2]}-") if size is None else size
+            for pause in _CROWDED_PAUSES:
+                with suppress(Crowded):
+                    return self._unpack_once()
+                time.sleep(random.SystemRandom().uniform(0, pause))
+            return self._unpack_once()
         except DataError:
             raise
         except OSError as error:
@@ -118,21 +138,41 @@ class Unpacked(File):
                 f" {error.strerror or error}. {_MEND}"
             ) from None
 
+    def _unpack_once(self) -> int:
+        from filelock import FileLock
+
+        prefix = f"jaxdata-{os.path.basename(self.path)[:2]}"
+        # The rename makes a race safe. The lock only saves the losers their work.
+        with FileLock(os.path.join(self._room.folder, f".{prefix}.lock")):
+            size = self._whole_size()
+            return self._unpack(f"{prefix}-") if size is None else size
+
     def _unpack(self, prefix: str) -> int:
         self._source.check_unchanged()
-        self._room.look(os.path.basename(self.path), prefix)
+        self._sweep(prefix)
         with StagedFile(self.path, prefix) as staged:
             sink = _Sink(staged.stream, self._room, self._source.path)
             self._write(sink)
             self._source.check_unchanged()
+            staged.stream.truncate()
             staged.finish(modified=_seal(sink.size))
-            staged.publish()
-        self._room.add(os.path.basename(self.path), sink.size)
+            # Under the lock, or a process that is measuring the folder could miss both names.
+            with self._room.taken(0):
+                staged.publish()
         return sink.size
 
-
-def _hash(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+    def _sweep(self, prefix: str) -> None:
+        """Deletes this entry's older versions, and what killed writers left."""
+        (folder, name), began = os.path.split(self.path), time.time()
+        # With thousands of small entries, listing them for each new one would take all the time.
+        if began >= _next_sweep.get(folder, 0):
+            for other in (names := os.listdir(folder)):
+                if (UNPACKED.fullmatch(other) and other[:24] == name[:24]) or other.startswith(
+                    f".{prefix}"
+                ):
+                    with suppress(FileNotFoundError):
+                        os.unlink(os.path.join(folder, other))
+            _next_sweep[folder] = time.time() + 10 * (time.time() - began) * (len(names) > 256)
 
 
 def _seal(size: int) -> int:
@@ -143,59 +183,21 @@ def _seal(size: int) -> int:
 class _Sink:
     closed = False
 
-    def __init__(self, stream: BinaryIO, room: "_Room", source: str) -> None:
-        self._stream, self._room, self._source, self.size = stream, room, source, 0
+    def __init__(self, stream: BinaryIO, room: Room, source: str) -> None:
+        self._stream, self._room, self._source = stream, room, source
+        self.size = self._taken = 0
 
     def write(self, data: Any) -> None:
         check_wanted()
         self.size += len(data)
-        if self.size > self._room.limit:
-            raise DataError(
-                f"{self._source} unpacks to more than the {self._room.limit:,} bytes that the cache"
-                f" {self._room.folder} may hold. {_MEND}"
-            )
-        self._room.take(len(data))
+        if self.size > self._taken:
+            if self.size > (limit := self._room.limit()):
+                raise DataError(
+                    f"{self._source} unpacks to more than the {self._room.max_bytes:,} bytes that"
+                    f" the cache {self._room.folder} may hold. {_MEND}"
+                )
+            more = min(self.size + min(limit // 256, 2**22), limit) - self._taken
+            with self._room.taken(more):
+                self._stream.truncate(self._taken + more)
+            self._taken += more
         self._stream.write(data)
-
-
-class _Room:
-    """The entries of a folder, least recently opened first, as this process last saw them."""
-
-    def __init__(self, folder: str, max_bytes: int | None) -> None:
-        self.folder, self._max_bytes = folder, max_bytes
-        self.limit = self._held = 0
-        self._entries: list[tuple[float, int, str]] = []
-        self._next_look = 0.0
-
-    def look(self, name: str, prefix: str) -> None:
-        """Before `name` is written. Deletes its older versions, and what killed writers left."""
-        began = time.time()
-        # With thousands of small entries, listing them for each new one would take all the time.
-        if began < self._next_look:
-            return
-        entries, unfinished = [], 0
-        for other in os.listdir(self.folder):
-            with suppress(FileNotFoundError):
-                if _ENTRY.fullmatch(other) and other[:24] != name[:24]:
-                    status = os.stat(os.path.join(self.folder, other))
-                    entries.append((status.st_atime, status.st_size, other))
-                elif _ENTRY.fullmatch(other) or other.startswith(f".{prefix}"):
-                    os.unlink(os.path.join(self.folder, other))
-                elif other.startswith(".jaxdata-") and other.endswith(".tmp"):
-                    unfinished += os.stat(os.path.join(self.folder, other)).st_size
-        self._entries = sorted(entries)
-        self._held = unfinished + sum(size for _, size, _ in entries)
-        self.limit = self._max_bytes or (shutil.disk_usage(self.folder).free + self._held) // 2
-        self._next_look = time.time() + 10 * (time.time() - began) * (len(entries) > 256)
-
-    def take(self, size: int) -> None:
-        self._held += size
-        with suppress(IndexError):
-            while self._held > self.limit:
-                _, freed, name = self._entries.pop(0)
-                self._held -= freed
-                with suppress(OSError):
-                    os.unlink(os.path.join(self.folder, name))
-
-    def add(self, name: str, size: int) -> None:
-        self._entries.append((time.time(), size, name))

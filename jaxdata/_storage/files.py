@@ -23,6 +23,9 @@ _LFS_POINTER = b"version https://git-lfs"
 class File:
     """A file that must not change while it is in use."""
 
+    is_remote = False
+    version: tuple[Any, ...]
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._map: pa.Buffer | None = None
@@ -33,7 +36,7 @@ class File:
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{path} is not a regular file. Give the path of one that is.")
         self.size = status.st_size
-        self._modified = status.st_mtime_ns
+        self._modified, self.changed_at = status.st_mtime_ns, status.st_ctime
         # Unlike the modification time, these can't be carried over to other contents.
         self.version = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
@@ -41,6 +44,11 @@ class File:
     def origin(self) -> "File":
         """The user's file that these bytes come from."""
         return self
+
+    @property
+    def identity(self) -> Any:
+        """The same for every spelling of its path."""
+        return os.path.realpath(self.path)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_map": None}
@@ -55,6 +63,14 @@ class File:
         except OSError as error:
             raise self._unreadable(error) from None
         self.check_unchanged()
+
+    def native(self) -> Any:
+        """The file, opened for Arrow."""
+        return pa.OSFile(os.fsencode(self.path))
+
+    def local(self) -> "File":
+        """The same bytes on a disk, for a reader that maps them whole."""
+        return self
 
     def check_fetched(self) -> None:
         """Refuses the stand-in that Git leaves for a large file that it didn't download."""

@@ -13,8 +13,11 @@ import numpy as np
 from jaxdata._base.arrays import Array, Ints, edges_of
 from jaxdata._base.copying import at_every_byte, gather_runs
 from jaxdata._base.errors import DataError
+from jaxdata._base.tokens import Runs, interleaved
 from jaxdata._storage import guarded, readahead
+from jaxdata._storage.downloads import Download
 from jaxdata._storage.files import File
+from jaxdata._storage.remote import PAGE, fill_pages
 
 MOST_FILES_AT_ONCE = 4096
 
@@ -26,12 +29,15 @@ class Maps:
     """
 
     def __init__(self, files: Sequence[File], which: Ints) -> None:
-        self._all, self._numbers = files, sorted(set(which.tolist()))
+        self._all, used = files, np.bincount(which) > 0
+        self._numbers, self._among = np.flatnonzero(used).tolist(), used.cumsum() - 1
         self._files = [files[number] for number in self._numbers]
+        self._sizes = np.array([file.size for file in self._files])
         self._maps = [file.map() for file in self._files]
-        self._origins = {file.origin for file in self._files}
-        self._addresses = [each.address for each in self._maps]
-        self.address = min(self._addresses)
+        self.remote = any(file.is_remote for file in self._files)
+        self._filled = np.empty(0, np.int64)
+        self._addresses = np.array([each.address for each in self._maps])
+        self.address = int(self._addresses.min())
         size = max(each.address + each.size for each in self._maps) - self.address
         self.__array_interface__ = {
             "version": 3,
@@ -49,11 +55,9 @@ class Maps:
 
     def check(self, which: Ints | None = None) -> None:
         """Checks the files, or just these of them."""
-        origins = self._origins
-        if which is not None and len(origins) > 1:
-            origins = {self._all[number].origin for number in set(which.tolist())}
-        for file in origins:
-            file.check_unchanged()
+        numbers = self._numbers if which is None or len(self._numbers) == 1 else set(which.tolist())
+        for number in numbers:
+            self._all[number].check_unchanged()
 
     def arrays(self, which: Ints, offsets: Ints, dtype: str) -> Callable[[Ints], Array]:
         """Indexes arrays, aligned or not, that begin at these byte offsets of these files.
@@ -63,7 +67,7 @@ class Maps:
         """
         numbers = at_every_byte(np.asarray(self), dtype)
         width = numbers.itemsize
-        sizes = np.array([file.size for file in self._files])[np.searchsorted(self._numbers, which)]
+        sizes = self._sizes[among := self._among[which]]
         offsets = np.minimum(offsets, sizes - width)
         starts = self.places(which, offsets)
         last = ((sizes - offsets) // width - 1).view(np.uint64)
@@ -71,32 +75,57 @@ class Maps:
         def take(index: Ints) -> Array:
             places = starts + width * np.minimum(index.view(np.uint64), last).view(np.int64)
             addresses = self.address + places.ravel()
-            if not readahead.seem_cached(addresses):
+            if self.remote:
+                self._fill(np.broadcast_to(among, places.shape).ravel(), addresses, width)
+            elif not readahead.seem_cached(addresses):
                 readahead.fetch(addresses, width)
             return numbers[places]
 
         return take
 
+    def _fill(self, among: Ints, addresses: Ints, width: int) -> None:
+        """Fetches the pages of remote files that these items lie in."""
+        pages = np.concatenate([addresses, addresses + (width - 1)]) // PAGE
+        pages, places = np.unique(pages, return_index=True)
+        if (new := ~np.isin(pages, self._filled, assume_unique=True)).any():
+            among, pages = among[places[new] % len(among)], pages[new]
+            fill_pages(self._maps, among, pages - self._addresses[among] // PAGE)
+            self._filled = np.concatenate([self._filled, pages])
+
     def places(self, which: Ints, offsets: Ints) -> Ints:
         """How far past `address` these offsets of these files lie."""
         if len(self._files) == 1:
             return offsets
-        starts = np.array(self._addresses) - self.address
-        return starts[np.searchsorted(self._numbers, which)] + offsets
+        return (self._addresses - self.address)[self._among[which]] + offsets
 
 
-class Ranges:
+def runs_of(files: Sequence[File], which: Ints, offsets: Ints, sizes: Ints) -> Runs:
     """Non-empty ranges of bytes in `files[which]`, to be read some at a time."""
+    present = np.bincount(which) > 0
+    used = [files[number] for number in np.flatnonzero(present).tolist()]
+    places = (present.cumsum() - 1)[which]
+    limits = np.array([file.size for file in used], np.int64)[places]
+    if ((offsets < 0) | (sizes <= 0) | (sizes > limits - offsets)).any():
+        raise IndexError("A range lies outside its file.")
+    remote = np.array([file.is_remote for file in used], np.int64)
 
+    def find(is_remote: int, these: Ints | slice) -> Runs:
+        kind = Download if is_remote else _Ranges
+        return kind(used, places[these], offsets[these], sizes[these]).read
+
+    if remote.any() and not remote.all():
+        return interleaved(remote[places], sizes, np.dtype(np.uint8), find, str)
+    return find(int(remote.any()), slice(None))
+
+
+class _Ranges:
     def __init__(self, files: Sequence[File], which: Ints, offsets: Ints, sizes: Ints) -> None:
         self._files, self._which, self._offsets, self._sizes = files, which, offsets, sizes
-        numbers, places = np.unique(which, return_inverse=True)
-        limits = np.array([files[number].size for number in numbers.tolist()], np.int64)[places]
-        if ((offsets < 0) | (sizes <= 0) | (sizes > limits - offsets)).any():
-            raise IndexError("A range lies outside its file.")
         self._cached: bool | None = None
         self._mapped = (
-            self._map(which, offsets, sizes) if 0 < len(numbers) <= MOST_FILES_AT_ONCE else None
+            self._map(which, offsets, sizes)
+            if len(which) and len(files) <= MOST_FILES_AT_ONCE
+            else None
         )
         self._edges = edges_of(sizes)
 

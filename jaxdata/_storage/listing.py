@@ -5,7 +5,7 @@ import glob
 import os
 import re
 
-from jaxdata._base.errors import DataError
+from jaxdata._storage.urls import is_url, is_web
 
 
 def natural_key(path: str) -> list[tuple[list[str | int], str]]:
@@ -17,12 +17,7 @@ def natural_key(path: str) -> list[tuple[list[str | int], str]]:
 
 
 def is_pattern(path: str) -> bool:
-    return glob.escape(path) != path
-
-
-def matches(pattern: str) -> list[str]:
-    """What a pattern matches, in no order. `**` reaches into subfolders."""
-    return glob.glob(pattern, recursive=True)
+    return glob.escape(path) != path and not is_web(path)
 
 
 def would_match(pattern: str, path: str) -> bool:
@@ -35,27 +30,20 @@ def would_match(pattern: str, path: str) -> bool:
             return parts == names
         return fnmatch.fnmatchcase(names[0], parts[0]) and fits(parts[1:], names[1:])
 
-    return fits(*(os.path.abspath(local_path(each)).split(os.sep) for each in (pattern, path)))
-
-
-def files_in(folder: str) -> list[str]:
-    """The files directly in a folder, in no order, without the hidden ones."""
-    try:
-        with os.scandir(folder) as entries:
-            return [e.path for e in entries if not e.name.startswith(".") and not e.is_dir()]
-    except OSError as error:
-        raise DataError(
-            f"The folder {folder} can't be listed: {error.strerror}. Check its permissions."
-        ) from None
+    return not is_url(pattern) and fits(
+        *(os.path.abspath(local_path(each)).split(os.sep) for each in (pattern, path))
+    )
 
 
 def local_path(path: str) -> str:
     """`path` with `~` expanded. Refuses a URL, which would pass for a path in an odd folder."""
-    if "://" in path:
-        raise ValueError("jaxdata reads and writes local files, not URLs. Use a path on a disk.")
+    if is_url(path):
+        raise ValueError(
+            "jaxdata reads URLs, but writes only to local files. Use a path on a disk."
+        )
     return os.path.expanduser(path)
 
 
 def absolute(path: str) -> str:
     # Not abspath, which would resolve `link/..` by its spelling and reach another file.
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    return path if os.path.isabs(path) or is_url(path) else os.path.join(os.getcwd(), path)

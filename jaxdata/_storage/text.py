@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -94,8 +93,7 @@ class Text:
             try:
                 stream = plain
                 if self._compression:
-                    raw = pa.OSFile(os.fsencode(self.file.path))
-                    stream = pa.CompressedInputStream(raw, self._compression)
+                    stream = pa.CompressedInputStream(self.file.native(), self._compression)
                 with stream:
                     while chunk := stream.read(_CHUNK):
                         self.file.check_unchanged()

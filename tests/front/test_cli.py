@@ -75,7 +75,7 @@ def test_a_manifest_pins_the_list_and_the_counts(tmp_path, capsys):
     ).state(1)
     jd.write("d/a", [[1]])
     with pytest.raises(jd.DataError, match=r"a\.idx has 62 bytes, but .*m\.json records"):
-        jd.load("m.json")
+        jd.load("m.json").read()
     assert "didn't write it" in run(capsys, "index", "d", "--out=d/c.bin", status=1)["error"]
 
 

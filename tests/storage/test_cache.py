@@ -18,7 +18,11 @@ def packed(path, ids):
 
 
 def entries(folder):
-    return {path: path.stat().st_ino for path in folder.iterdir() if path.stat().st_size}
+    return {
+        path: path.stat().st_ino
+        for path in folder.iterdir()
+        if path.stat().st_size and path.name != ".jaxdata-held"
+    }
 
 
 def test_unpacked_once_and_not_beside_the_data(tmp_path, default_cache):

@@ -12,7 +12,7 @@ from jaxdata._base.tokens import Runs, grouped
 from jaxdata._formats.arrow.decoding import cut_into
 from jaxdata._formats.arrow.stored import Flat, StoredColumn
 from jaxdata._storage.files import File
-from jaxdata._storage.gather import MOST_FILES_AT_ONCE, Maps, Ranges
+from jaxdata._storage.gather import MOST_FILES_AT_ONCE, Maps, runs_of
 
 
 def _extents(
@@ -41,13 +41,13 @@ def flat_rows(
 ) -> Callable[[int, int, Allocate], Array | list[Array]]:
     offsets, sizes = _extents(flat, files, which, within, places)
     filled = np.flatnonzero(sizes)
-    ranges = Ranges(files, which[filled], offsets[filled], sizes[filled] * flat.item_bytes)
+    ranges = runs_of(files, which[filled], offsets[filled], sizes[filled] * flat.item_bytes)
     filled_before = edges_of(sizes > 0)
     even = bool(sizes[0] and (sizes == sizes[0]).all())
     shape = (*sizes[: bool(flat.offset_type)].tolist(), *flat.item_shape)
 
     def fetch(i: int, j: int, allocate: Allocate) -> Array | list[Array]:
-        read = ranges.read(filled_before[i], filled_before[j]).view(flat.dtype)
+        read = ranges(filled_before[i], filled_before[j]).view(flat.dtype)
         if not even:
             return cut_into(read.reshape(-1, *flat.item_shape), sizes[i:j])
         out = allocate((j - i, *shape), flat.dtype)
@@ -77,8 +77,8 @@ class TokenColumn(RowForRow):
         which, offsets, _ = self._find(spans.document)
         dtype, kept = self._flat.dtype, np.flatnonzero(spans.sizes)
         offsets, sizes = offsets + spans.start * dtype.itemsize, spans.sizes * dtype.itemsize
-        ranges = Ranges(self._files, which[kept], offsets[kept], sizes[kept])
-        return grouped(lambda i, j: ranges.read(i, j).view(dtype), kept, len(which))
+        ranges = runs_of(self._files, which[kept], offsets[kept], sizes[kept])
+        return grouped(lambda i, j: ranges(i, j).view(dtype), kept, len(which))
 
     def _find(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         batches, within = locate(self._edges, rows)

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from jaxdata._base.errors import DataError
-from jaxdata._storage.files import File
+from jaxdata._storage.paths import exists, file_at, is_file
 
 
 def saved_files(folder: str) -> list[str] | None:
@@ -27,13 +27,13 @@ def saved_files(folder: str) -> list[str] | None:
 
 def _entry(folder: str, name: str, key: str) -> list[Any] | None:
     path = os.path.join(folder, name)
-    if not os.path.isfile(path):
+    if not is_file(path):
         return None
-    data = File(path).read(0, 2**26)
+    data = file_at(path).read(0, 2**26)
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
-        if os.path.exists(os.path.join(folder, "dataset_info.json")) or key.encode() in data:
+        if exists(os.path.join(folder, "dataset_info.json")) or key.encode() in data:
             raise DataError(f"{path} is damaged: {error}. Fetch or save it again.") from None
         return None  # A data file with that name.
     found = content.get(key) if isinstance(content, dict) else None

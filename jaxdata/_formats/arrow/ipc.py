@@ -37,7 +37,8 @@ class _WholeFile(Segment):
 
     def batches(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
         # A map of its own, which the kernel reads ahead in.
-        with reading(self.file, "its rows"), pa.memory_map(os.fsencode(self.file.path)) as source:
+        path = os.fsencode(self.file.local().path)
+        with reading(self.file, "its rows"), pa.memory_map(path) as source:
             self.file.check_unchanged()
             first = source.read_buffer(1)
             buffer = pa.foreign_buffer(first.address, source.size(), first)
@@ -47,11 +48,11 @@ class _WholeFile(Segment):
                 self.file.check_unchanged()
 
     def stored(self, name: str, cache: Cache) -> File:
-        return self.file if self.mappable else super().stored(name, cache)
+        return self.file.local() if self.mappable else super().stored(name, cache)
 
 
 def ipc_segments(file: File) -> list[Segment]:
-    buffer = file.map()
+    buffer = file.local().map()
     with reading(file, "its Arrow data"):
         schema, batches = open_ipc(buffer)
         first: list[pa.Array] = next((batch.columns for batch in batches if batch.num_rows), [])

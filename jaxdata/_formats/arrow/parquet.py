@@ -1,6 +1,5 @@
 """Parquet, whose rows can be reached only by decoding their row group from its start."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -56,9 +55,10 @@ def _open(file: File) -> Any:
     import pyarrow.parquet
 
     return pyarrow.parquet.ParquetFile(
-        pa.OSFile(os.fsencode(file.path)),
+        file.native(),
         pre_buffer=False,
-        buffer_size=2**20,
+        # With 0, a column of a row group is one read, which a remote file fetches side by side.
+        buffer_size=0 if file.is_remote else 2**20,
         page_checksum_verification=True,
     )
 

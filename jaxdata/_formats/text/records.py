@@ -13,7 +13,7 @@ from jaxdata._base.reader import Allocate, Fetch, Item, Names, Request, Schema, 
 from jaxdata._base.values import Row
 from jaxdata._formats.records import SAMPLES, Records
 from jaxdata._storage.cache import Cache
-from jaxdata._storage.gather import Ranges
+from jaxdata._storage.gather import runs_of
 from jaxdata._storage.text import Text
 
 LARGEST_RECORD = 2**28
@@ -117,10 +117,10 @@ class TextRecords(Records):
         which, _ = locate(self._edges, rows)
         starts = self._offsets[rows + which]
         sizes = self._offsets[rows + which + 1] - starts
-        ranges = Ranges(self._files, which, starts, sizes)
+        ranges = runs_of(self._files, which, starts, sizes)
 
         def read(i: int, j: int) -> list[bytes]:
-            data = ranges.read(i, j).data
+            data = ranges(i, j).data
             return [data[a:b].tobytes() for a, b in pairwise(edges_of(sizes[i:j]).tolist())]
 
         return which, starts, read

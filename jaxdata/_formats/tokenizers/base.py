@@ -1,7 +1,6 @@
 """What every tokenizer does."""
 
 import hashlib
-import importlib
 import json
 import re
 from abc import ABC, abstractmethod
@@ -91,14 +90,3 @@ def chat_settings_in(config: dict[str, Any]) -> ChatSettings:
     texts = {n: t.get("content") if isinstance(t, dict) else t for n, t in config.items()}
     named = {n: t for n, t in texts.items() if n.endswith("_token") and isinstance(t, str)}
     return {"default": templates} if isinstance(templates, str) else dict(templates), named
-
-
-def extra(module: str, name: str) -> Any:
-    """Imports a library that one of the package's extras brings."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"This needs {module}, which is in jaxdata's extra [{name}]. In a clone, run"
-            f" `pip install '.[{name}]'`; or run `pip install {module}`."
-        ) from error

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from jaxdata._base.errors import DataError, MissingFileError
-from jaxdata._formats.tokenizers.base import Tokenizer, extra
+from jaxdata._base.extras import extra
+from jaxdata._formats.tokenizers.base import Tokenizer
 from jaxdata._formats.tokenizers.huggingface import JsonTokenizer
 from jaxdata._formats.tokenizers.others import (
     Bytes,

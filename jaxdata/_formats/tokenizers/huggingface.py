@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from jaxdata._base.errors import DataError
-from jaxdata._formats.tokenizers.base import ChatSettings, Tokenizer, chat_settings_in, extra
+from jaxdata._base.extras import extra
+from jaxdata._formats.tokenizers.base import ChatSettings, Tokenizer, chat_settings_in
 
 USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]")
 _USUAL_STARTS = ("<|begin_of_text|>", "<s>", "<bos>", "<BOS>", "[BOS]")

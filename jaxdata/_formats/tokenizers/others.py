@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxdata._base.arrays import Array, Ints, first_misfit
 from jaxdata._base.errors import DataError
+from jaxdata._base.extras import extra
 from jaxdata._base.values import numbers
-from jaxdata._formats.tokenizers.base import ChatSettings, Tokenizer, chat_settings_in, extra
+from jaxdata._formats.tokenizers.base import ChatSettings, Tokenizer, chat_settings_in
 
 
 class Bytes(Tokenizer):

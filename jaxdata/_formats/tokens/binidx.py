@@ -13,7 +13,8 @@ from jaxdata._formats.tokens import tnt
 from jaxdata._formats.tokens.fast_llm import FLAGS_AT, fast_llm_layout, span_mask
 from jaxdata._formats.tokens.shard import REFETCH, IndexLayout, Options, Shard, open_file
 from jaxdata._storage.files import File
-from jaxdata._storage.listing import files_in
+from jaxdata._storage.paths import exists, files_in
+from jaxdata._storage.urls import is_web
 
 MAGIC = b"MMIDIDX\0\0"
 # Magic, version, dtype code, sequences, boundaries. fairseq's header lacks the last.
@@ -25,7 +26,7 @@ _DTYPES = {**MEGATRON_DTYPES, 9: "uint32", 10: "uint64"}
 _FLOAT_CODES = (6, 7)
 
 # The entries after these are checked when they are used.
-_CHECKED_ENTRIES = 4096
+_CHECKED_ENTRIES, _CHECKED_REMOTE_ENTRIES = 4096, 64
 
 # Pythia's pieces of one .bin. The second number is that of the last piece.
 PIECE = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.bin", re.S)
@@ -63,7 +64,7 @@ def open_binidx(index_path: str, data_path: str, options: Options) -> Shard:
 
 
 def _open_one(path: str, partner: str) -> File:
-    if not os.path.lexists(path):
+    if not exists(path):
         raise MissingFileError(
             f"{path} is missing, and {partner} can't be read without it. Put the .idx and the"
             " .bin side by side, under one name."
@@ -73,7 +74,7 @@ def _open_one(path: str, partner: str) -> File:
 
 def _pieces(path: str, index_path: str) -> tuple[File, ...]:
     paths = [path]
-    if not os.path.lexists(path):
+    if not exists(path) and not is_web(path):
         found = [PIECE.fullmatch(each) for each in files_in(os.path.dirname(path))]
         for last in {each[3] for each in found if each and each[1] == path[:-4]}:
             paths = [f"{path[:-4]}-{k:05}-of-{last}.bin" for k in range(int(last) + 1)]
@@ -130,7 +131,7 @@ def _layout(index: File, head: bytes, stream: BinaryIO) -> IndexLayout:
         # gpt-neox's merge leaves the one boundary 0. Its sequences are its documents.
         if boundaries > 1:
             documents, boundaries_at = boundaries - 1, HEADER.size + 12 * sequences
-            first, last = _head_and_last(stream, boundaries_at, boundaries, "<i8")
+            first, last = _head_and_last(index, stream, boundaries_at, boundaries, "<i8")
             if first[0] != 0 or last != sequences or (np.diff(first, append=last) < 0).any():
                 raise DataError(
                     f"{index.path} is damaged: its document boundaries should rise from 0 to"
@@ -148,8 +149,10 @@ def _checked_count(
     """The number of tokens, on which the index and the data must agree."""
     count, width, described = layout.num_sequences, dtype.itemsize, 0
     if count:
-        lengths, last_length = _head_and_last(stream, layout.lengths_at, count, "<i4")
-        pointers, last_pointer = _head_and_last(stream, layout.pointers_at, count, "<i8")
+        lengths, last_length = _head_and_last(layout.file, stream, layout.lengths_at, count, "<i4")
+        pointers, last_pointer = _head_and_last(
+            layout.file, stream, layout.pointers_at, count, "<i8"
+        )
         wrong = (lengths < 0) | (pointers != (lengths.cumsum() - lengths) * width)
         if wrong.any() or last_length < 0 or last_pointer % width:
             raise DataError(
@@ -171,9 +174,12 @@ def _checked_count(
     return size // width
 
 
-def _head_and_last(stream: BinaryIO, offset: int, count: int, dtype: str) -> tuple[Ints, int]:
+def _head_and_last(
+    index: File, stream: BinaryIO, offset: int, count: int, dtype: str
+) -> tuple[Ints, int]:
     width = np.dtype(dtype).itemsize
+    most = _CHECKED_REMOTE_ENTRIES if index.is_remote else _CHECKED_ENTRIES
     stream.seek(offset)
-    head = np.frombuffer(stream.read(min(count, _CHECKED_ENTRIES) * width), dtype)
+    head = np.frombuffer(stream.read(min(count, most) * width), dtype)
     stream.seek(offset + (count - 1) * width)
     return head.astype(np.int64), int.from_bytes(stream.read(width), "little", signed=True)

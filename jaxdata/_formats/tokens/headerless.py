@@ -94,7 +94,7 @@ def _even_ends(rows: int, length: int) -> Ints:
 
 
 def _write_by_row(file: File, sink: Any) -> None:
-    values = np.load(file.path, mmap_mode="r")
+    values = np.load(file.local().path, mmap_mode="r")
     step = 1 + 8 * _BYTES_AT_ONCE // values[0].nbytes
     for start in range(0, len(values), step):
         sink.write(values[start : start + step].tobytes("C"))

@@ -13,19 +13,15 @@ from jaxdata._storage.gather import Maps
 
 # A round of the search costs the same few numpy calls however wide it is, up to about this.
 _PROBES_A_ROUND = 1024
+# Each probe of a remote index may be a request.
+_REMOTE_PROBES = 64
 
 
-def index_table(shards: Sequence[Shard]) -> Ints:
-    """What `Index` needs to know, a column for each shard."""
-    rows = [
-        (
-            *(s.index.lengths_at, s.index.pointers_at, s.index.boundaries_at),
-            *(s.index.num_sequences, s.index.num_documents),
-            *(s.dtype.itemsize, s.num_tokens * s.dtype.itemsize),
-        )
-        for s in shards
-    ]
-    return np.array(rows, np.int64).T.copy()
+def index_column(shard: Shard) -> tuple[int, ...]:
+    """What `Index` needs to know of a shard. Its table has one of these for each."""
+    index, width = shard.index, shard.dtype.itemsize
+    places = index.lengths_at, index.pointers_at, index.boundaries_at
+    return *places, index.num_sequences, index.num_documents, width, shard.num_tokens * width
 
 
 class Index:
@@ -103,8 +99,9 @@ class Index:
         The arrays are unaligned, so `np.searchsorted` would copy them whole on every call.
         """
         last = self._documents - 1
+        probes_a_round = _REMOTE_PROBES if self._maps.remote else _PROBES_A_ROUND
         while reach > 1:
-            ways = max(2, min(reach, _PROBES_A_ROUND // len(low)))
+            ways = max(2, min(reach, probes_a_round // len(low)))
             reach = -(-reach // ways)
             probes = np.minimum(low + reach * np.arange(1, ways)[:, None], last)
             low = np.minimum(low + reach * (self._start(probes) <= byte).sum(axis=0), last)

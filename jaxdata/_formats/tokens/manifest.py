@@ -9,8 +9,11 @@ import msgspec
 
 from jaxdata._base.errors import DataError
 from jaxdata._formats.tokens.shard import Shard
+from jaxdata._storage.access import Access
 from jaxdata._storage.files import File
+from jaxdata._storage.paths import file_at, is_file, real
 from jaxdata._storage.staging import StagedFile
+from jaxdata._storage.urls import is_url, root_and_key, shown
 
 NAME, VERSION = "manifest.json", 1
 # What the names of files that are still being written begin with, after a dot.
@@ -50,7 +53,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    """Paths are relative to its folder. `job` has the settings of `jaxdata tokenize`."""
+    """Paths are URLs or relative to its folder. `job` has the settings of `jaxdata tokenize`."""
 
     format: str = _KIND
     version: int = VERSION
@@ -69,9 +72,9 @@ class _Version(msgspec.Struct):
 
 def is_manifest(path: str) -> bool:
     """Whatever its name. A file of tokens never begins with a brace and has this text."""
-    if not os.path.isfile(path):
+    if not is_file(path):
         return False
-    file = File(path)
+    file = file_at(path)
     head = file.read(0, 1024)
     if not head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
         return False
@@ -79,7 +82,7 @@ def is_manifest(path: str) -> bool:
 
 
 def read_manifest(path: str) -> Manifest:
-    file = File(path)
+    file = file_at(path)
     data = file.read(0, file.size).removeprefix(b"\xef\xbb\xbf")
     try:
         if (version := msgspec.json.decode(data, type=_Version).version) > VERSION:
@@ -95,6 +98,19 @@ def read_manifest(path: str) -> Manifest:
             f"{path} is a damaged manifest: {error}. Fetch it again, or write it anew."
         ) from None
     return manifest
+
+
+def beside(manifest_path: str, name: str) -> str:
+    """The path of a file that a manifest names."""
+    if not is_url(name) and not (is_url(manifest_path) and os.path.isabs(name)):
+        return os.path.join(os.path.dirname(manifest_path), name)
+    # Or a stranger's manifest could have this machine's files read, or its credentials sent away.
+    if is_url(manifest_path) and not name.startswith(root_and_key(manifest_path)[0] + "/"):
+        raise DataError(
+            f"{manifest_path} names {shown(name)}, which lies elsewhere. If you trust it, load a"
+            " local copy of the manifest."
+        )
+    return Access.current().path_of(name)
 
 
 def job_manifest(folder: str) -> Manifest | None:
@@ -137,8 +153,10 @@ def checksum(file: File) -> str:
 
 def entry_for(shard: Shard, folder: str, checksums: bool, **others: Any) -> Entry:
     def relative(path: str) -> str:
+        if is_url(path):
+            return path
         inside, name = os.path.split(path)
-        found = os.path.relpath(os.path.realpath(inside), os.path.realpath(folder))
+        found = os.path.relpath(real(inside), real(folder))
         return os.path.normpath(os.path.join(found, name)).replace(os.sep, "/")
 
     files = [

@@ -1,8 +1,9 @@
 """Opens the shards that some paths and manifests name, each in its own format."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -14,10 +15,12 @@ from jaxdata._formats.tokens import manifest as manifests
 from jaxdata._formats.tokens.binidx import open_binidx, pair_of
 from jaxdata._formats.tokens.headerless import NPY_MAGIC, is_llmc, open_llmc, open_npy, open_raw
 from jaxdata._formats.tokens.manifest import Entry, Manifest, Vocabulary
-from jaxdata._formats.tokens.shard import Options, Shard, open_file
+from jaxdata._formats.tokens.shard import Options, Shard, Unopened, open_file
 from jaxdata._formats.tokens.sidecars import open_datatrove, open_dolma
+from jaxdata._storage.access import Access
 from jaxdata._storage.cache import Cache
 from jaxdata._storage.files import File
+from jaxdata._storage.paths import exists, file_at
 
 
 def _npy_or_dolma(file: File, options: Options) -> Shard:
@@ -60,38 +63,69 @@ class Listed:
     manifest: Manifest | None = None
     manifest_path: str = ""
     entry: Entry | None = None
+    access: Access = field(default_factory=Access.current)
+    # A shard that is opened late must be the one that was there at this time.
+    pinned_at: float = math.inf
 
     @property
     def vocabulary(self) -> Vocabulary | None:
         return self.manifest.tokenizer if self.manifest else None
 
     def open(self) -> Shard:
-        entry = self.entry
-        if entry is None:
-            shard = _open(self.path, self.format, self.options)
-        else:
-            shard = self._open_pinned(entry)
-        wanted = self.options.dtype
-        if wanted is not None and wanted.name != shard.dtype.name:
-            raise DataError(
-                f"{shard.path} records that its tokens are {shard.dtype.name}, but dtype is"
-                f" {wanted.name}. Leave dtype out."
-            )
+        with self.access.entered():
+            if self.entry is None:
+                shard = _open(self.path, self.format, self.options)
+            else:
+                shard = self._open_pinned(self.entry)
+        self._check_dtype(shard.dtype)
         return shard
+
+    def unopened(self) -> Unopened | None:
+        """If its manifest tells enough."""
+        entry, options = self.entry, self.options
+        if entry is None or entry.format not in ("binidx", *UNPAIRED):
+            return None
+        marked = entry.format in UNPAIRED and (options.eos, options.bos) != (None, None)
+        if marked or any(file.path.endswith(".loss") for file in entry.files):
+            return None
+        dtype, size = self._pinned(entry).dtype, max(file.bytes for file in entry.files)
+        assert dtype is not None
+        self._check_dtype(dtype)
+        if entry.tokens * dtype.itemsize > size or max(size, entry.documents) >= 2**48:
+            return None
+        return Unopened(self.path, dtype, entry.documents, entry.tokens, [size], self.open)
+
+    def _check_dtype(self, dtype: np.dtype[Any]) -> None:
+        wanted = self.options.dtype
+        if wanted is not None and wanted.name != dtype.name:
+            raise DataError(
+                f"{self.path} records that its tokens are {dtype.name}, but dtype is {wanted.name}."
+                " Leave dtype out."
+            )
+
+    def _pinned(self, entry: Entry) -> Options:
+        try:
+            return options_of(entry.dtype, entry.eos, entry.bos, self.options.cache)
+        except ValueError as error:
+            raise DataError(f"{self.manifest_path} is a damaged manifest: {error}") from None
 
     def _open_pinned(self, entry: Entry) -> Shard:
         mend = "Restore the file, or if the change is meant, write the manifest anew."
         for each in entry.files:
-            file = File(os.path.join(os.path.dirname(self.manifest_path), each.path))
+            file = file_at(manifests.beside(self.manifest_path, each.path))
             if file.size != each.bytes:
                 raise DataError(
                     f"{file.path} has {file.size:,} bytes, but {self.manifest_path} records"
                     f" {each.bytes:,}. {mend}"
                 )
-        try:
-            options = options_of(entry.dtype, entry.eos, entry.bos, self.options.cache)
-        except ValueError as error:
-            raise DataError(f"{self.manifest_path} is a damaged manifest: {error}") from None
+            if self.access.may_have_changed(file, self.pinned_at) and not (
+                each.sha256 and manifests.checksum(file) == each.sha256
+            ):
+                raise DataError(
+                    f"{file.path} changed after {self.manifest_path} was loaded. Restore the file"
+                    " if that was a mistake, then load it again and resume from the last state."
+                )
+        options = self._pinned(entry)
         shard = _open(self.path, entry.format if entry.format in UNPAIRED else "binidx", options)
         found = shard.index.num_documents, shard.num_tokens, str(shard.dtype)
         if found != (pinned := (entry.documents, entry.tokens, entry.dtype)):
@@ -110,9 +144,17 @@ def listed(paths: Sequence[str], format: str | None, options: Options) -> list[L
 
     def of_manifest(path: str, manifest: Manifest) -> list[Listed]:
         manifests.check_finished(manifest, path)
-        places = (os.path.join(os.path.dirname(path), e.files[0].path) for e in manifest.shards)
+        places = [manifests.beside(path, entry.files[0].path) for entry in manifest.shards]
+        access = Access.current()
+        for entry in manifest.shards:
+            for file in entry.files:
+                access.pin(os.path.dirname(manifests.beside(path, file.path)))
+        # The manifest's own time allows for a file server whose clock is ahead.
+        now = max(access.began, file_at(path).changed_at)
         pairs = zip(places, manifest.shards, strict=True)
-        return [Listed(place, None, options, manifest, path, entry) for place, entry in pairs]
+        return [
+            Listed(at, None, options, manifest, path, entry, access, now) for at, entry in pairs
+        ]
 
     @cache
     def beside(folder: str) -> dict[str, Listed]:
@@ -136,7 +178,7 @@ def _open(path: str, format: str | None, options: Options) -> Shard:
     if (pair := pair_of(path)) is None:
         suffix = os.path.splitext(path)[1].lower()
         return _open(path, "datatrove" if suffix == ".ds" else "npy", options)
-    if format is None and not os.path.lexists(pair[0]) and os.path.lexists(pair[1]):
+    if format is None and not exists(pair[0]) and exists(pair[1]):
         file = open_file(pair[1])
         if is_llmc(file):
             return open_llmc(file, options)

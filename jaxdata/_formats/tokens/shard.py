@@ -1,18 +1,22 @@
 """A shard: tokens end to end in some files, and an index of its documents in binidx's form."""
 
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jaxdata._base.arrays import Ints, edges_of, expand
+from jaxdata._base.cancelling import side_by_side
 from jaxdata._base.errors import DataError
 from jaxdata._storage.cache import Cache
 from jaxdata._storage.derived import derived
+from jaxdata._storage.downloads import MOST_REQUESTS
 from jaxdata._storage.files import File
+from jaxdata._storage.paths import file_at
+from jaxdata._storage.urls import is_url
 
 REFETCH = "Fetch both files again, or write them anew."
 
@@ -65,12 +69,49 @@ class Shard:
         return self.files[0].path
 
     @property
+    def num_documents(self) -> int:
+        return self.index.num_documents
+
+    @property
+    def piece_sizes(self) -> list[int]:
+        return [piece.size for piece in self.pieces]
+
+    def open(self) -> "Shard":
+        return self
+
+    @property
     def num_tokens(self) -> int:
         return (sum(each.size for each in self.pieces) - self.data_at) // self.dtype.itemsize
 
 
+@dataclass(frozen=True, eq=False)
+class Unopened:
+    """A shard with no mask, no bias and one piece, known from a manifest until it is first read."""
+
+    path: str
+    dtype: np.dtype[Any]
+    num_documents: int
+    num_tokens: int
+    # No less than the piece's size.
+    piece_sizes: list[int]
+    _open: Callable[[], Shard]
+    _opened: list[Shard] = field(default_factory=list)
+    bias, mask = 0, None
+
+    def open(self) -> Shard:
+        if not self._opened:
+            self._opened.append(self._open())
+        return self._opened[0]
+
+
+def opened(shards: Sequence[Any]) -> list[Shard]:
+    """Those at URLs are opened side by side."""
+    remote = any(is_url(shard.path) for shard in shards)
+    return side_by_side([shard.open for shard in shards], MOST_REQUESTS if remote else 1)
+
+
 def open_file(path: str) -> File:
-    file = File(path)
+    file = file_at(path)
     file.check_fetched()
     return file
 

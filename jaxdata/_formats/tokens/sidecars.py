@@ -23,11 +23,12 @@ from jaxdata._formats.tokens.shard import (
     open_file,
 )
 from jaxdata._storage.files import File
+from jaxdata._storage.paths import exists
 from jaxdata._storage.text import Text
 
 
 def _beside(path: str) -> File | None:
-    return open_file(path) if os.path.lexists(path) else None
+    return open_file(path) if exists(path, sure=True) else None
 
 
 def open_dolma(file: File, options: Options) -> Shard:

@@ -1,0 +1,131 @@
+"""Many shards, many tokens and many hosts."""
+
+import json
+import os
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import jaxdata as jd
+from jaxdata._front.cli import main
+from tests import oracle, processes
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read Linux's /proc")
+
+
+def test_20_000_shards_under_the_usual_limits(tmp_path):
+    jd.write(tmp_path / "0", [[0, 0], [0, 0]], dtype="int32")
+    assert main(["index", str(tmp_path), "--out", str(tmp_path / "m.json"), "--no-checksums"]) == 0
+    manifest, index = (
+        json.loads((tmp_path / "m.json").read_text()),
+        (tmp_path / "0.idx").read_bytes(),
+    )
+    entry = json.dumps(manifest["shards"][0])
+    manifest["shards"] = [json.loads(entry.replace('"0.', f'"{k}.')) for k in range(20_000)]
+    (tmp_path / "m.json").write_text(json.dumps(manifest | {"documents": 40_000, "tokens": 80_000}))
+    assert len(jd.load(tmp_path / "m.json").windows(4)) == 19_999  # All but one are missing.
+    for k in range(20_000):
+        (tmp_path / f"{k}.idx").write_bytes(index)
+        (tmp_path / f"{k}.bin").write_bytes(np.arange(4 * k, 4 * k + 4, dtype="<i4").tobytes())
+    code = """
+        import resource, sys, numpy as np, jaxdata as jd
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        rows = jd.load(sys.argv[1]).windows(4)
+        batches = list(jd.Loader(rows, 256, shuffle=True, sharding=jd.Host()))
+        inputs = np.concatenate([batch["inputs"] for batch in batches])
+        assert (np.sort(inputs.ravel()) == np.arange(79_996)).all()
+        assert all((batch["segment_ids"] == [1, 1, 2, 2]).all() for batch in batches)
+        print(len(open("/proc/self/maps").readlines()))
+    """
+    assert int(processes.run(code, tmp_path / "m.json")) < 65_530
+    shutil.rmtree(tmp_path)
+
+
+def test_a_shard_that_changes_before_its_first_read(tmp_path):
+    jd.write(f"{tmp_path}-old/c", [[7, 8, 9]])
+    for name in "abc":
+        jd.write(tmp_path / name, [[1, 2, 3]])
+    assert main(["index", str(tmp_path), "--out", str(tmp_path / "m.json")]) == 0
+    documents = jd.load(tmp_path / "m.json")
+    os.unlink(tmp_path / "a.bin")
+    jd.write(tmp_path / "b", [[4, 5, 6]])
+    with pytest.raises(FileNotFoundError, match=r"a\.bin is missing"):
+        documents[0]
+    with pytest.raises(jd.DataError, match=r"b\.bin changed after .*m\.json was loaded"):
+        documents[1]
+    os.chmod(tmp_path / "c.bin", 0o444)
+    assert documents[2]["tokens"].tolist() == [1, 2, 3]
+    documents = jd.load(tmp_path / "m.json")
+    os.rename(tmp_path, f"{tmp_path}-moved")
+    os.rename(f"{tmp_path}-old", tmp_path)
+    with pytest.raises(jd.DataError, match=r"c\.bin changed after"):
+        documents[2]
+
+
+def test_a_trillion_tokens_in_little_memory(tmp_path):
+    for k in range(100):
+        oracle.write_index(tmp_path / f"s{k}", [10**6] * 10**4)
+        with open(tmp_path / f"s{k}.bin", "wb") as file:
+            file.seek(2 * 10**10 - 6)
+            file.write(np.uint16([k, 7, 0]).tobytes())
+    code = """
+        import itertools, sys, jaxdata as jd
+        documents = jd.load(sys.argv[1])
+        rows = documents.windows(2048, tail="pad")
+        print(documents.num_tokens, *rows[-1]["inputs"][-3:-1])
+        for shuffle in True, jd.Blocks(1024, 256):
+            loader = jd.Loader(rows, 256, shuffle=shuffle, epochs=None)
+            with loader.iter(step=10**9) as batches:
+                assert all(batch["segment_ids"].all() for batch in itertools.islice(batches, 40))
+        print(next(line for line in open("/proc/self/status") if "RssAnon" in line).split()[1])
+    """
+    *found, kilobytes = map(int, processes.run(code, tmp_path).split())
+    assert (found, kilobytes < 500_000) == ([10**12, 99, 7], True)
+
+
+@pytest.mark.parametrize("shuffle", [True, jd.Blocks(2, 2048)])
+def test_1024_hosts_read_each_row_once(shuffle):
+    class Source:
+        def __len__(self):
+            return 8191
+
+        def __getitem__(self, row):
+            read.append(row)
+            return {"id": row}
+
+    read, every = [], []
+    whole = jd.Loader(
+        jd.Dataset.from_source(Source()),
+        2048,
+        shuffle=shuffle,
+        last="pad",
+        sharding=jd.Host(),
+        prefetch=0,
+    )
+    expected = np.stack([whole[step]["id"] for step in range(4)]).reshape(4, 1024, 2)
+    for index in range(1024):
+        read.clear()
+        assert oracle.column(whole.to_device(jd.Host(index, 1024))) == expected[:, index].tolist()
+        assert len(read) == 8 - (index == 1023)
+        every += read
+    assert sorted(every) == list(range(8191))
+
+
+def test_a_shard_that_is_cut_in_the_middle_of_a_read(tmp_path):
+    code = """
+        import os, sys, numpy as np, jaxdata as jd
+        from jaxdata._storage import readahead
+        jd.write(sys.argv[1], [np.arange(60_000)])
+        rows = jd.load(sys.argv[1]).windows(64).select("inputs")
+        batches = jd.Loader(rows, 8, shuffle=True, sharding=jd.Host(), prefetch=0).iter()
+        next(batches), next(batches)
+        # This is the last thing that runs before the copy.
+        readahead.disk_waits = lambda: os.truncate(sys.argv[1] + ".bin", 0)
+        try:
+            next(batches)
+        except jd.DataError as error:
+            print(error)
+    """
+    assert "now has 0" in processes.run(code, tmp_path / "s")
