@@ -19,8 +19,14 @@ test: $(VENV)/.group-test $(VENV)/.group-megatron
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2
 
-bench: $(VENV)/.group-bench
-	$(BIN)/python -m benchmarks
+bench: $(VENV)/.group-bench $(VENV)-peers/.done
+	$(BIN)/python -m benchmarks --peers $(VENV)-peers/bin/python
+
+# MosaicML Streaming needs older versions of numpy and transformers than the other peers.
+$(VENV)-peers/.done:
+	$(PYTHON) -m venv $(VENV)-peers
+	$(VENV)-peers/bin/python -m pip install --quiet mosaicml-streaming s3fs obstore
+	touch $@
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.report import count_misses
 
-SUITES = ["tokens", "recipes", "records", "tokenizing"]
+SUITES = ["tokens", "recipes", "records", "tokenizing", "remote"]
 
 
 def main() -> int:
@@ -20,6 +20,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=500_000_000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="for each side in each round")
+    parser.add_argument("--peers", default=".venv-peers/bin/python", help="has MosaicML Streaming")
     options = parser.parse_args()
     os.environ |= {"HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 

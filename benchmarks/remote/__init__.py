@@ -1,0 +1,1 @@
+"""Token shards in an S3 server."""
