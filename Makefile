@@ -35,5 +35,5 @@ $(VENV)/.base: pyproject.toml
 	touch $@
 
 $(VENV)/.group-%: $(VENV)/.base
-	$(BIN)/python -m pip install --quiet --group $*
+	$(BIN)/python -m pip install --quiet --no-compile --group $*
 	touch $@

@@ -65,11 +65,14 @@ class Access:
             )
         if not is_url(source):
             return source
-        url, *secrets = without_secrets(source)
-        if self._secrets.setdefault(url, (secrets[0], secrets[1])) != tuple(secrets):
-            raise ValueError(f"Two sources are both {url} but for their queries. Load each alone.")
-        # The files beside it, or under it, are asked for in the same way.
-        self._secrets.setdefault(root_and_key(url)[0], self._secrets[url])
+        url, user, tail = without_secrets(source)
+        if user or tail:
+            if self._secrets.setdefault(url, (user, tail)) != (user, tail):
+                raise ValueError(
+                    f"Two sources are both {url} but for their queries. Load each alone."
+                )
+            # The files beside it, or under it, are asked for in the same way.
+            self._secrets.setdefault(root_and_key(url)[0], (user, tail))
         return url
 
     def listing(self, url: str) -> Listing:
@@ -133,26 +136,27 @@ class Access:
         return moved or max(file.changed_at, os.lstat(file.path).st_ctime) > since
 
     def _meta(self, url: str) -> Meta | None:
-        (root, key), store = root_and_key(url), self._store(url)
+        root, key = root_and_key(url)
         folder, name = posixpath.split(key)
-        listed = store.lists_first or self._heads[root, folder] >= _MOST_HEADS
-        if (
-            not (listed or (root, folder) in self._listings)
-            or not self.learn(f"{root}/{folder}")
-            or not key
-        ):
-            if url not in self._objects:
-                self._heads[root, folder] += 1
-                try:
-                    self._objects[url] = store.head(url, key)
-                except (MissingFileError, DeniedError) as error:
-                    self._objects[url] = error
-            denied = isinstance(self._objects[url], DeniedError)
-            if not (denied and self.learn(f"{root}/{folder}")):
-                return _raised(self._objects[url])
-        if name not in (known := self.listing(f"{root}/{folder}")):
+        place, parent = (root, folder), f"{root}/{folder}"
+        listed = place in self._listings or self._heads[place] >= _MOST_HEADS
+        if not (key and (listed or self._store(url).lists_first) and self.learn(parent)):
+            found = self._head(url, key, place)
+            # A listing can tell a refusal from an absence.
+            if not (isinstance(found, DeniedError) and self.learn(parent)):
+                return _raised(found)
+        if name not in (known := self.listing(parent)):
             raise MissingFileError(f"{url} is missing. Check the URL, or restore it.")
         return known[name]
+
+    def _head(self, url: str, key: str, place: tuple[str, str]) -> Meta | DataError | None:
+        if url not in self._objects:
+            self._heads[place] += 1
+            try:
+                self._objects[url] = self._store(url).head(url, key)
+            except (MissingFileError, DeniedError) as error:
+                self._objects[url] = error
+        return self._objects[url]
 
     def _store(self, url: str) -> Store:
         root = root_and_key(url)[0]

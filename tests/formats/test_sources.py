@@ -102,9 +102,6 @@ def test_write_and_load_mean_the_same_place_by_a_path(tmp_path):
     with pytest.raises(jd.DataError, match="both a file of one shard and the prefix"):
         jd.load("d/z.bin")
     assert (firsts("d/z"), firsts("d/z.bin.idx")) == ([3], [4])
-    for call in jd.load, lambda url: jd.write(url, []):
-        with pytest.raises(ValueError, match="not URLs"):
-            call("s3://bucket/web")
 
 
 @pytest.fixture

@@ -295,3 +295,5 @@ def test_a_presigned_url_allows_only_get(bucket):
     bucket.put("a.txt", b"x")
     bucket.fault = lambda method, key: 403 if method == "HEAD" else None
     assert jd.load(f"{bucket.web}/a.txt?f[]=1&signature=2")[0] == {"text": "x"}
+    assert main(["verify", f"{bucket.web}/a.txt?signature=3"]) == 0
+    assert bucket.seen[-1].query == "signature=3"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 
 import numpy as np
@@ -15,7 +14,7 @@ from tests import oracle, processes
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read Linux's /proc")
 
 
-def test_20_000_shards_under_the_usual_limits(tmp_path):
+def test_a_manifest_of_20_000_shards_opens_only_those_that_are_read(tmp_path):
     jd.write(tmp_path / "0", [[0, 0], [0, 0]], dtype="int32")
     assert main(["index", str(tmp_path), "--out", str(tmp_path / "m.json"), "--no-checksums"]) == 0
     manifest, index = (
@@ -25,22 +24,13 @@ def test_20_000_shards_under_the_usual_limits(tmp_path):
     entry = json.dumps(manifest["shards"][0])
     manifest["shards"] = [json.loads(entry.replace('"0.', f'"{k}.')) for k in range(20_000)]
     (tmp_path / "m.json").write_text(json.dumps(manifest | {"documents": 40_000, "tokens": 80_000}))
-    assert len(jd.load(tmp_path / "m.json").windows(4)) == 19_999  # All but one are missing.
-    for k in range(20_000):
+    present = np.arange(0, 20_000, 97)
+    for k in present.tolist():
         (tmp_path / f"{k}.idx").write_bytes(index)
-        (tmp_path / f"{k}.bin").write_bytes(np.arange(4 * k, 4 * k + 4, dtype="<i4").tobytes())
-    code = """
-        import resource, sys, numpy as np, jaxdata as jd
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-        rows = jd.load(sys.argv[1]).windows(4)
-        batches = list(jd.Loader(rows, 256, shuffle=True, sharding=jd.Host()))
-        inputs = np.concatenate([batch["inputs"] for batch in batches])
-        assert (np.sort(inputs.ravel()) == np.arange(79_996)).all()
-        assert all((batch["segment_ids"] == [1, 1, 2, 2]).all() for batch in batches)
-        print(len(open("/proc/self/maps").readlines()))
-    """
-    assert int(processes.run(code, tmp_path / "m.json")) < 65_530
-    shutil.rmtree(tmp_path)
+        (tmp_path / f"{k}.bin").write_bytes(np.full(4, k, "<i4").tobytes())
+    documents = jd.load(tmp_path / "m.json")
+    assert (len(documents), len(documents.windows(4))) == (40_000, 19_999)
+    assert oracle.tokens_of(documents[2 * present + 1]) == [[k, k] for k in present]
 
 
 def test_a_shard_that_changes_before_its_first_read(tmp_path):

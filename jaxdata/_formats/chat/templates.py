@@ -46,9 +46,8 @@ class Template:
         if self._has_blocks:
             # What comes between the block and the end-of-turn token, if that isn't in it.
             rest = self._text(trial, {}, mark=_MARK).partition(_ANSWER)[2].partition(_MARK)[0]
-            self._closing = self._closing.removeprefix(rest) * bool(
-                ends and len(rest) < len(self._closing)
-            )
+            outside = ends and len(rest) < len(self._closing)
+            self._closing = self._closing[len(rest) :] if outside else ""
         else:
             prompt = self._text(trial[:-1], {}, prompt=True)
             if not before.startswith(prompt):
@@ -84,10 +83,9 @@ class Template:
 
         lost = ["tools"] * bool(variables["tools"] and "tools" not in self._source)
         for k, message in enumerate(messages):
-            if (calls := message.get("tool_calls")) and not shows(k, tool_calls=calls * 2):
-                lost += ["tool calls"] * (
-                    not shows(k, tool_calls=[{"function": {"name": _ANSWER}}])
-                )
+            calls, other = message.get("tool_calls"), [{"function": {"name": _ANSWER}}]
+            if calls and not shows(k, tool_calls=calls * 2) and not shows(k, tool_calls=other):
+                lost.append("tool calls")
             if message["role"] not in self._roles_written:
                 if shows(k, content=_ANSWER):
                     self._roles_written.add(message["role"])
