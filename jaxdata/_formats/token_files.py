@@ -78,7 +78,7 @@ def shards(paths: Iterable[str], format: str | None) -> list[str]:
 
 def in_folder(folder: str, format: str | None) -> list[str]:
     files = files_in(folder)
-    if format in (None, BINIDX) and (job := _job_in(folder)):
+    if format in (None, BINIDX) and (job := _job_in(folder, files)):
         return job
     found = shards(files, format)
     if not _are_binidx(found):
@@ -114,19 +114,19 @@ def _are_binidx(found: list[str]) -> bool:
     return not found or any(path.lower().endswith(".idx") for path in found)
 
 
-def _job_in(folder: str) -> list[str]:
+def _job_in(folder: str, files: list[str]) -> list[str]:
     """The manifest of a folder that `jaxdata tokenize` wrote."""
     if not (manifest := manifests.job_manifest(folder)):
         return []
     path = absolute(os.path.join(folder, manifests.NAME))
     manifests.check_finished(manifest, path)
     known = {file.path for entry in manifest.shards for file in entry.files}
-    for name in known - {os.path.basename(file) for file in files_in(folder)}:
+    for name in known - {os.path.basename(file) for file in files}:
         raise MissingFileError(
             f"{os.path.join(folder, name)} is missing, but {path} lists it. Restore it, or rerun"
             " its job."
         )
-    for file in files_in(folder):
+    for file in files:
         if pair_of(file) and os.path.basename(file) not in known:
             raise DataError(
                 f"{file} isn't among the shards that {path} lists. Move it elsewhere, load that"

@@ -82,11 +82,10 @@ class Listed:
 
     def unopened(self) -> Unopened | None:
         """If its manifest tells enough."""
-        entry, options = self.entry, self.options
+        entry = self.entry
         if entry is None or entry.format not in ("binidx", *UNPAIRED):
             return None
-        marked = entry.format in UNPAIRED and (options.eos, options.bos) != (None, None)
-        if marked or any(file.path.endswith(".loss") for file in entry.files):
+        if self._is_cut_anew(entry) or any(file.path.endswith(".loss") for file in entry.files):
             return None
         dtype, size = self._pinned(entry).dtype, max(file.bytes for file in entry.files)
         assert dtype is not None
@@ -94,6 +93,10 @@ class Listed:
         if entry.tokens * dtype.itemsize > size or max(size, entry.documents) >= 2**48:
             return None
         return Unopened(self.path, dtype, entry.documents, entry.tokens, [size], self.open)
+
+    def _is_cut_anew(self, entry: Entry) -> bool:
+        """Whether `load` was given a separator, in place of the one that the manifest has."""
+        return entry.format in UNPAIRED and (self.options.eos, self.options.bos) != (None, None)
 
     def _check_dtype(self, dtype: np.dtype[Any]) -> None:
         wanted = self.options.dtype
@@ -134,7 +137,7 @@ class Listed:
                 f"{shard.path} has {what(*found)}, but {self.manifest_path} records"
                 f" {what(*pinned)}. {mend}"
             )
-        if entry.format in UNPAIRED and (self.options.eos, self.options.bos) != (None, None):
+        if self._is_cut_anew(entry):
             return _open(self.path, entry.format, replace(self.options, dtype=options.dtype))
         return shard
 
@@ -144,11 +147,12 @@ def listed(paths: Sequence[str], format: str | None, options: Options) -> list[L
 
     def of_manifest(path: str, manifest: Manifest) -> list[Listed]:
         manifests.check_finished(manifest, path)
-        places = [manifests.beside(path, entry.files[0].path) for entry in manifest.shards]
-        access = Access.current()
+        access, places = Access.current(), []
         for entry in manifest.shards:
-            for file in entry.files:
-                access.pin(os.path.dirname(manifests.beside(path, file.path)))
+            files = [manifests.beside(path, file.path) for file in entry.files]
+            places.append(files[0])
+            for file in files:
+                access.pin(os.path.dirname(file))
         # The manifest's own time allows for a file server whose clock is ahead.
         now = max(access.began, file_at(path).changed_at)
         pairs = zip(places, manifest.shards, strict=True)
