@@ -1,6 +1,7 @@
 """Token shards and records to sharded `jax.Array`s, in an order that resumes on any topology."""
 
 from jaxdata._base.errors import DataError, StateError
+from jaxdata._base.tracing import Span
 from jaxdata._datasets.blends import megatron
 from jaxdata._datasets.combine import concat, zip
 from jaxdata._datasets.dataset import Dataset
@@ -10,6 +11,7 @@ from jaxdata._datasets.stream import Stream
 from jaxdata._datasets.trainers import maxtext
 from jaxdata._formats.tokens.writer import write
 from jaxdata._front.config import from_config
+from jaxdata._front.display import things as _things  # noqa: F401  It fills in the hooks.
 from jaxdata._loading.iterator import Progress
 from jaxdata._loading.loader import Loader
 from jaxdata._loading.placement import Host
@@ -17,7 +19,7 @@ from jaxdata._loading.strategies import BatchStrategy, FixedSize, rows_before
 from jaxdata._order.blocks import Blocks
 from jaxdata._storage.cache import Cache
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "BatchStrategy",
@@ -29,6 +31,7 @@ __all__ = [
     "Host",
     "Loader",
     "Progress",
+    "Span",
     "StateError",
     "Stream",
     "concat",

@@ -1,16 +1,17 @@
 """The protocol behind every dataset: a batched read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from jaxdata._base.arrays import Array, Ints
+from jaxdata._base.arrays import Array, Ints, locate
 from jaxdata._base.columns import Chunk
 from jaxdata._base.spans import RowSpans, Spans
 from jaxdata._base.tokens import Runs
+from jaxdata._base.tracing import WHOLE, Origin, Parts, Sought, Span, Traced
 from jaxdata._base.values import Row
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
@@ -24,8 +25,7 @@ Users' functions run here, and never in `prepare`.
 Names = tuple[str, ...] | None
 """Some fields, or None for all that a row has."""
 
-Item = tuple[Row, Callable[[], str]]
-"""A row of a stream, and a function that says where it comes from."""
+Item = tuple[Row, Origin]
 
 Flow = Callable[[int, Names], Iterator[Item]]
 """The protocol behind every stream: `flow(epoch, fields)` gives its rows from the start."""
@@ -74,6 +74,9 @@ class Tape(Protocol):
     def tokens(self, starts: Ints, stops: Ints) -> Runs:
         """The tokens in these ranges."""
 
+    def offsets(self, documents: Ints) -> Ints:
+        """Where these documents begin."""
+
     def slice(self, start: int, stop: int) -> "Tape":
         """The tape of documents `start` up to `stop`."""
 
@@ -106,6 +109,24 @@ class Reader(ABC):
     def describe(self, row: int) -> str:
         return f"row {row:,} ({self.where(row)})"
 
+    @abstractmethod
+    def trace(self, parts: Parts) -> Traced:
+        """The spans of files that each of these parts of rows comes from."""
+
+    @abstractmethod
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        """The rows whose trace has a document, each once. Those from `stop` on may be left out."""
+
+    def origin(self, row: int, epoch: int, where: Callable[[int], str]) -> Origin:
+        def trace(start: int, stop: int) -> list[Span]:
+            return self.trace(Parts(*(np.array([v]) for v in (row, start, stop, epoch, None))))[0]
+
+        return Origin(lambda: where(row), trace)
+
+    def fill(self, rows: Ints) -> Ints | None:
+        """For training rows, if that takes no reading: their tokens, cells and stored bytes."""
+        return None
+
     def documents(self, tokens: str, mask: str | None) -> "Reader | None":
         """These fields as documents, if parts of them can be read without reading whole rows."""
         return None
@@ -127,6 +148,24 @@ class Reader(ABC):
         return None
 
 
+class Root(Reader):
+    """Rows that come straight from some files, or from memory."""
+
+    def files(self) -> tuple[Sequence[str | None], Ints]:
+        """Their paths, and the edges of their rows."""
+        return [None], np.array([0, len(self)])
+
+    def trace(self, parts: Parts) -> Traced:
+        paths, edges = self.files()
+        which, documents = locate(edges, parts.document)
+        ends = np.where(parts.start == WHOLE, np.array(None), [parts.start, parts.stop]).tolist()
+        named = parts.source.tolist(), [paths[k] for k in which.tolist()], documents.tolist()
+        return [[Span._make(values)] for values in zip(*named, *ends, strict=True)]
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        return sought(*self.files())
+
+
 class RowForRow(Reader):
     """Row i comes from row i of `source`. Unless a subclass has its own `prepare`, unchanged."""
 
@@ -141,3 +180,12 @@ class RowForRow(Reader):
 
     def where(self, row: int) -> str:
         return self._source.where(row)
+
+    def trace(self, parts: Parts) -> Traced:
+        return self._source.trace(parts)
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        return self._source.holders(sought, stop)
+
+    def fill(self, rows: Ints) -> Ints | None:
+        return self._source.fill(rows)

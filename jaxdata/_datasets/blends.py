@@ -20,7 +20,7 @@ from jaxdata._datasets.mapped import Numbered
 from jaxdata._datasets.mixed import SOURCE, SOURCE_FIELD
 from jaxdata._datasets.recipe import Recipe
 from jaxdata._datasets.sums import LengthSums
-from jaxdata._datasets.views import picked
+from jaxdata._datasets.views import Picked
 from jaxdata._datasets.windows import Windows, windows_step
 from jaxdata._formats.tokens.shard import Shard
 from jaxdata._formats.tokens.shards import Shards
@@ -72,7 +72,7 @@ def megatron(
     opening = partial(load, format="binidx", storage_options=storage_options, cache=cache)
     loaded, prefixes = list(map(opening, prefixes)), list(map(shown, prefixes))
     corpus = Corpus(Shards(list(map(_sequences, loaded))))
-    sequences, samples, tokens, first = [], [], [], 0
+    sequences, samples, tokens, epoch_sizes, first = [], [], [], [], 0
     for prefix, count, wanted in zip(prefixes, corpus.shards.num_documents, asked, strict=True):
         some = order.part_range(count, shares, number)
         some, first = range(first + some.start, first + some.stop), first + count
@@ -82,10 +82,11 @@ def megatron(
                 " larger share, or leave that prefix out."
             )
         joined, windows = order.source_order(some, size, step.seq_len, wanted, seed)
+        epoch_sizes.append(max(size // step.seq_len, 1))
         sequences.append(joined)
         samples.append(windows)
         tokens.append(size * (len(joined) // len(some)))
-    in_order = picked(corpus, np.concatenate(sequences))
+    in_order = Picked(corpus, np.concatenate(sequences))
     documents = StoredDocuments(in_order, in_order)
     edges, sizes = edges_of(tokens), np.array([len(each) for each in samples])
     rows = Windows(documents, LengthSums(documents), step, (edges[:-1], edges[1:]))
@@ -94,13 +95,15 @@ def megatron(
     problem = None if len(rows) else f"{text} has too few tokens for one sample."
     inputs = tuple(each._recipe for each in loaded)
     recipe = Recipe("megatron", arguments, text, inputs, problem=problem)
+    blend_of = partial(order.Blend, prefixes, np.array(epoch_sizes))
     if not len(rows) or (weights is None and len(prefixes) == 1):
-        return Dataset(picked(rows, samples[0]), recipe)
+        return Dataset(Picked(rows, samples[0]), replace(recipe, blend=blend_of(None)))
     if weights is None:
         length = len(rows) if total is None else min(total, len(rows))
     targets = order.normalized(sizes if weights is None else order.normalized(weights))
     sources = order.blend_sources(targets, length, sizes if total is None else None)
-    reader = picked(rows, _blended(sources, samples, prefixes))
+    reader = Picked(rows, _blended(sources, samples, prefixes))
+    recipe = replace(recipe, blend=blend_of(sources))
     return Dataset(Numbered(reader, SOURCE, SOURCE_FIELD, sources.take), recipe)
 
 

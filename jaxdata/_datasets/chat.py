@@ -54,7 +54,9 @@ class Chat:
     def recipe(self, source: Recipe) -> Recipe:
         vocabulary, text = self._tokenizer.vocabulary, f".chat({self._tokenizer.name!r})"
         arguments = vocabulary.sha256 if vocabulary else None, self._digest
-        return Recipe("chat", arguments, text, (source,), vocabulary=vocabulary)
+        return Recipe(
+            "chat", arguments, text, (source,), vocabulary=vocabulary, decoder=self._tokenizer
+        )
 
     def __call__(self, rows: Sequence[Row], wheres: Sequence[Where]) -> list[Row]:
         documents = []

@@ -1,22 +1,24 @@
 """The documents of a list of shards, and the tape that their stored offsets make."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from jaxdata._base.arrays import Ints, cut_at, edges_of, locate, spread
-from jaxdata._base.reader import Fetch, Field, Reader, Request, Tape
+from jaxdata._base.reader import Fetch, Field, Reader, Request, Root, Tape
 from jaxdata._base.spans import RowSpans, Spans
 from jaxdata._base.tokens import Runs, grouped, separately
+from jaxdata._base.tracing import WHOLE, Parts, Traced
 from jaxdata._formats.tokens.shards import Shards
 
 # Part of the state format.
 _SAMPLES, _SAMPLE_TOKENS = 32, 64
 
 
-class Corpus(Reader):
+class Corpus(Root):
     """Numbers documents and tokens across shards."""
 
     schema: dict[str, Field]
@@ -46,6 +48,14 @@ class Corpus(Reader):
         (which,), (document,) = locate(self._document_edges, np.array([row]))
         return f"document {document:,} of {self.shards.paths[which]}"
 
+    def files(self) -> tuple[Sequence[str], Ints]:
+        return self.shards.paths, self._document_edges
+
+    def trace(self, parts: Parts) -> Traced:
+        stops, whole = parts.stop.copy(), parts.start == WHOLE
+        stops[whole] = self.lengths(parts.document[whole])
+        return super().trace(replace(parts, start=np.maximum(parts.start, 0), stop=stops))
+
     def lengths(self, rows: Ints) -> Ints:
         _, starts, stops = self._extents(rows)
         return stops - starts
@@ -72,8 +82,11 @@ class Corpus(Reader):
         """The tokens before a document, which may be the one past the last."""
         if document in (0, len(self)):
             return int(self._token_edges[-1]) if document else 0
-        which, starts, _ = self._extents(np.array([document]))
-        return int((self._token_edges[which] + starts)[0])
+        return int(self.offsets(np.array([document]))[0])
+
+    def offsets(self, documents: Ints) -> Ints:
+        which, starts, _ = self._extents(documents)
+        return self._token_edges[which] + starts
 
     def tokens_between(self, starts: Ints, stops: Ints) -> Runs:
         ranges, which, begins, ends = cut_at(self._token_edges, starts, stops)
@@ -126,6 +139,9 @@ class StoredTape:
 
     def tokens(self, starts: Ints, stops: Ints) -> Runs:
         return self.corpus.tokens_between(starts + self.first_token, stops + self.first_token)
+
+    def offsets(self, documents: Ints) -> Ints:
+        return self.corpus.offsets(documents + self.first_document) - self.first_token
 
     def slice(self, start: int, stop: int) -> Tape:
         begin, end = (self.corpus.offset_of(self.first_document + i) for i in (start, stop))

@@ -13,6 +13,7 @@ import numpy as np
 from jaxdata._base.arguments import field_names, flag, function, seed_value
 from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.columns import columns_of, values_of
+from jaxdata._base.drawing import drawn
 from jaxdata._base.reader import Field, Reader, Tape
 from jaxdata._base.values import Row
 from jaxdata._datasets import saving
@@ -28,11 +29,10 @@ from jaxdata._datasets.scans import check_fields, kept_rows
 from jaxdata._datasets.sums import LengthSums
 from jaxdata._datasets.tokenizing import Encoding, Tokenizing
 from jaxdata._datasets.training import Carry
-from jaxdata._datasets.views import Slice, View, picked
+from jaxdata._datasets.views import Permuted, Picked, Slice
 from jaxdata._datasets.walking import chunks
 from jaxdata._datasets.windows import Windows, windows_step
 from jaxdata._order.passes import is_endless
-from jaxdata._order.permutation import Permutation
 from jaxdata._order.splits import split_edges
 
 Indices = slice | Sequence[int] | Array
@@ -95,6 +95,9 @@ class Dataset:
     def __repr__(self) -> str:
         fields = f" ({', '.join(map(str, self._reader.schema))})" if self._reader.schema else ""
         return f"<Dataset of {self._size_text} rows{fields}: {self._recipe}>"
+
+    def _repr_html_(self) -> str:
+        return drawn(self)
 
     @overload
     def __getitem__(self, index: Indices) -> "Dataset": ...  # type: ignore[overload-overlap]
@@ -389,11 +392,11 @@ class Dataset:
     def _permuted(self, tag: str, seed: int) -> Reader:
         if self._recipe.owns_order:
             raise ValueError(OWNS_ORDER)
-        return View(self._reader, len(self), Permutation(len(self), tag, seed))
+        return Permuted(self._reader, tag, seed)
 
     def _picked(self, rows: Ints, text: str) -> "Dataset":
         digest = hashlib.sha256(rows.astype("<i8", copy=False).data).hexdigest()
-        return self._then(picked(self._reader, rows), "indices", (digest,), text)
+        return self._then(Picked(self._reader, rows), "indices", (digest,), text)
 
     def _existing(self, fields: Sequence[str]) -> tuple[str, ...]:
         names = field_names(fields)

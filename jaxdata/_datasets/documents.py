@@ -11,9 +11,11 @@ import numpy as np
 from jaxdata._base.arrays import Ints
 from jaxdata._base.columns import values_of
 from jaxdata._base.errors import DataError
+from jaxdata._base.progress import Bar
 from jaxdata._base.reader import Field, Reader, Tape
 from jaxdata._base.spans import Spans
 from jaxdata._base.tokens import separately
+from jaxdata._base.tracing import Parts, Sought, Traced
 from jaxdata._base.values import common_dtype
 from jaxdata._datasets.functions import Where
 from jaxdata._datasets.parsing import (
@@ -37,6 +39,10 @@ class Documents(ABC):
     masked: bool
     carry: dict[str, np.dtype[Any] | None]
     describe: Callable[[int], str]
+    trace: Callable[[Parts], Traced]
+    holders: Callable[[Sought, int], Ints]
+    # The bytes in a stored token.
+    width = 0
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -81,6 +87,9 @@ class StoredDocuments(Documents):
     def __init__(self, stored: Reader, rows: Reader, carry: Sequence[str] = ()) -> None:
         self.stored, self._rows = stored, rows
         self.masked, self.describe = stored.masked, rows.describe
+        self.trace, self.holders = rows.trace, rows.holders
+        kind = (rows.schema or {})[TOKENS]
+        self.width = kind.dtype.itemsize if isinstance(kind, Field) else 0
         kinds = {name: (rows.schema or {})[name] for name in carry}
         self.carry = {
             n: kind.dtype if isinstance(kind, Field) else None for n, kind in kinds.items()
@@ -131,16 +140,19 @@ class ComputedDocuments(Documents):
     def __init__(self, rows: Reader, carry: Sequence[str]) -> None:
         self._rows, self._fields = rows, (TOKENS, MASK, *carry)
         self.masked, self.describe = False, rows.describe
+        self.trace, self.holders = rows.trace, rows.holders
         lengths, firsts = array("q"), array("q")
         dtypes: dict[str, set[np.dtype[Any]]] = {name: set() for name in carry}
-        for _, some in chunks(rows, fields=self._fields):
-            for row in some:
-                document = self._parsed(row, len(lengths))
-                lengths.append(len(document[TOKENS]))
-                firsts.append(first_target(document[MASK]))
-                self.masked |= MASK in row
-                for name in carry if lengths[-1] else ():
-                    dtypes[name].add(document[name].dtype)
+        with Bar("Measuring", len(rows), "documents") as bar:
+            for _, some in chunks(rows, fields=self._fields):
+                for row in some:
+                    document = self._parsed(row, len(lengths))
+                    lengths.append(len(document[TOKENS]))
+                    firsts.append(first_target(document[MASK]))
+                    self.masked |= MASK in row
+                    for name in carry if lengths[-1] else ():
+                        dtypes[name].add(document[name].dtype)
+                bar.add(len(some))
         self.carry = {name: common_dtype(each) if each else None for name, each in dtypes.items()}
         self._lengths = np.frombuffer(lengths, np.int64)
         self._firsts = np.frombuffer(firsts if self.masked else b"", np.int64)
@@ -188,6 +200,7 @@ class HeldDocuments(Documents):
         self._held, self._wheres, self.carry = held, wheres, dict.fromkeys(carry)
         self._lengths = np.array([len(each[TOKENS]) for each in held], np.int64)
         self.describe = lambda number: wheres[number]()
+        self.trace = partial(_traced, wheres)
 
     def __len__(self) -> int:
         return len(self._held)
@@ -204,6 +217,12 @@ class HeldDocuments(Documents):
             return _cut_out(self._held, self._wheres, some.document, some, self._dtypes(names))
 
         return contents
+
+
+def _traced(origins: Sequence[Any], parts: Parts) -> Traced:
+    """Only a stream's documents are traced, and each of those has an `Origin`."""
+    cuts = zip(parts.document.tolist(), parts.start.tolist(), parts.stop.tolist(), strict=True)
+    return [origins[number].spans(start, stop) for number, start, stop in cuts]
 
 
 def _cut_out(

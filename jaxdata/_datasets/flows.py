@@ -11,6 +11,7 @@ from jaxdata._base.arguments import nearest
 from jaxdata._base.columns import values_of
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Flow, Item, Names, only
+from jaxdata._base.tracing import Origin
 from jaxdata._base.values import copied, size_of, sketch
 from jaxdata._datasets.functions import Function, called, is_kept, mapped_columns, mapped_row
 from jaxdata._datasets.tokenizing import Encoding
@@ -47,7 +48,7 @@ class Generated:
                 self._check_first(json.dumps(None if row is _END else sketch(dict(row))))
             if row is _END:
                 return
-            yield copied(only(fields, row)), where
+            yield copied(only(fields, row)), Origin.in_file(None, number, where)
 
     def counts(self) -> list[list[int]]:
         return []

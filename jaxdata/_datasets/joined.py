@@ -12,6 +12,7 @@ from jaxdata._base.reader import Fetch, Field, Reader, Request, Schema
 from jaxdata._base.schemas import joint_schema
 from jaxdata._base.spans import Spans
 from jaxdata._base.tokens import Runs, interleaved, separately
+from jaxdata._base.tracing import Parts, Sought, Traced
 
 
 def from_parts(
@@ -23,6 +24,24 @@ def from_parts(
         some = Request(request.rows[these], request.epochs[these], request.fields)
         fetches.append((these, parts[part].prepare(some)))
     return merged(fetches, schema)
+
+
+def traced_in(readers: Sequence[Reader], which: Ints, parts: Parts) -> Traced:
+    traced: Traced = [[]] * len(which)
+    for number, these in groups(which):
+        found = readers[number].trace(parts.take(these))
+        for place, spans in zip(these.tolist(), found, strict=True):
+            traced[place] = spans
+    return traced
+
+
+def fill_in(readers: Sequence[Reader], which: Ints, rows: Ints) -> Ints | None:
+    fill = np.zeros((3, len(rows)), np.int64)
+    for number, these in groups(which):
+        if (found := readers[number].fill(rows[these])) is None:
+            return None
+        fill[:, these] = found
+    return fill
 
 
 def concatenated(readers: Sequence[Reader]) -> "Joined":
@@ -54,6 +73,17 @@ class Joined(Reader):
     def where(self, row: int) -> str:
         (part,), (within,) = locate(self._edges, np.array([row]))
         return self._parts[int(part)].where(int(within))
+
+    def trace(self, parts: Parts) -> Traced:
+        which, rows = locate(self._edges, parts.document)
+        return traced_in(self._parts, which, replace(parts, document=rows))
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        firsts = zip(self._parts, self._edges.tolist(), strict=False)
+        return np.concatenate([k + part.holders(sought, max(stop - k, 0)) for part, k in firsts])
+
+    def fill(self, rows: Ints) -> Ints | None:
+        return fill_in(self._parts, *locate(self._edges, rows))
 
     def documents(self, tokens: str, mask: str | None) -> Reader | None:
         found = [part.documents(tokens, mask) for part in self._parts]

@@ -19,7 +19,7 @@ from jaxdata._datasets.walking import items
 from jaxdata._formats.kinds import FORMATS, TOKENS, format_named, format_of
 from jaxdata._formats.records import RawFiles, Records
 from jaxdata._formats.sources import Source, find_files, paths_of, shown
-from jaxdata._formats.tokens.manifest import Vocabulary
+from jaxdata._formats.tokenizers.choosing import tokenizer_of
 from jaxdata._formats.tokens.opening import listed, one_vocabulary, options_of
 from jaxdata._formats.tokens.shard import Options, Shard, Unopened, opened
 from jaxdata._formats.tokens.shards import Shards
@@ -67,21 +67,15 @@ def _dataset(paths: list[str], format: str | None, options: Options) -> Dataset:
     readers, recipes = [], []
     for name, some in runs:
         reader: Corpus | Records
+        known: dict[str, Any] = {}
         if name == TOKENS:
-            shards, vocabulary = _shards(some, format, options)
+            shards, known = _shards(some, format, options)
             reader = Corpus(Shards(shards))
         else:
-            reader, vocabulary = (
-                FORMATS[name].open(_files(name, some), options.cache or Cache()),
-                None,
-            )
-        text = f"load({shown(some if len(runs) > 1 else paths)})"
+            reader = FORMATS[name].open(_files(name, some), options.cache or Cache())
+        text, remote = f"load({shown(some if len(runs) > 1 else paths)})", any(map(is_url, some))
         readers.append(reader)
-        recipes.append(
-            Recipe(
-                "load", (), text, files=reader, vocabulary=vocabulary, remote=any(map(is_url, some))
-            )
-        )
+        recipes.append(Recipe("load", (), text, files=reader, remote=remote, **known))
     if len(runs) == 1:
         return Dataset(readers[0], recipes[0])
     try:
@@ -129,18 +123,19 @@ def stream(
 def _stream(paths: list[str], format: str | None, options: Options) -> Stream:
     parts: list[Flow] = []
     files: list[File] = []
-    vocabularies = []
+    knowns: list[dict[str, Any]] = []
     for name, some in resolved(paths, format, options):
         if name == TOKENS:
-            shards, vocabulary = _shards(some, format, options)
-            vocabularies.append(vocabulary)
+            shards, known = _shards(some, format, options)
+            knowns += [known] * bool(known)
             parts.append(partial(items, Corpus(Shards(shards))))
             files += [file for shard in opened(shards) for file in shard.files]
         else:
             files += (found := _files(name, some))
             parts.append(FORMATS[name].stream(found))
-    text, vocabulary = f"stream({shown(paths)})", one_vocabulary(vocabularies)
-    recipe = Recipe("stream", (), text, files=RawFiles(files), vocabulary=vocabulary)
+    one_vocabulary([each["vocabulary"] for each in knowns])
+    text, known = f"stream({shown(paths)})", knowns[0] if knowns else {}
+    recipe = Recipe("stream", (), text, files=RawFiles(files), **known)
     return Stream(partial(flows.chained, parts), recipe)
 
 
@@ -159,12 +154,14 @@ def resolved(paths: list[str], format: str | None, options: Options) -> list[tup
 
 def _shards(
     paths: list[str], format: str | None, options: Options
-) -> tuple[list[Shard | Unopened], Vocabulary | None]:
+) -> tuple[list[Shard | Unopened], dict[str, Any]]:
+    """The shards, and what a recipe can know of their tokenizer."""
     found = listed(paths, format, options)
     vocabulary = one_vocabulary([each.vocabulary for each in found])
     later = [each.unopened() for each in found]
     now = iter(opened([each for each, unopened in zip(found, later, strict=True) if not unopened]))
-    return [unopened or next(now) for unopened in later], vocabulary
+    known = {"vocabulary": vocabulary, "decoder": partial(tokenizer_of, found)}
+    return [unopened or next(now) for unopened in later], known if vocabulary else {}
 
 
 def _files(format: str, paths: list[str]) -> list[File]:

@@ -11,6 +11,7 @@ from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.columns import Chunk, values_of
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, RowForRow, only
+from jaxdata._base.tracing import Parts, Sought, Traced
 from jaxdata._base.values import Row
 from jaxdata._datasets.functions import Function, mapped_columns, mapped_row
 from jaxdata._datasets.tokenizing import Encoding
@@ -190,3 +191,14 @@ class Zipped(RowForRow):
 
     def where(self, row: int) -> str:
         return ", and ".join(dict.fromkeys(part.where(row) for part in self._parts.values()))
+
+    def trace(self, parts: Parts) -> Traced:
+        sides = zip(*(side.trace(parts) for side in self._parts.values()), strict=True)
+        return [[span for spans in row for span in spans] for row in sides]
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        return np.unique(np.concatenate([p.holders(sought, stop) for p in self._parts.values()]))
+
+    def fill(self, rows: Ints) -> Ints | None:
+        known = [each for p in self._parts.values() if (each := p.fill(rows)) is not None]
+        return np.sum(known, axis=0) if known else None

@@ -10,14 +10,14 @@ import numpy as np
 from jaxdata._base.arrays import Array, Ints, spread
 from jaxdata._base.columns import Column, stacked, values_of
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Allocate, Fetch, Field, Kind, Reader, Request, Schema, only
+from jaxdata._base.reader import Allocate, Fetch, Field, Kind, Request, Root, Schema, only
 from jaxdata._base.values import Row, copied, is_numeric, sketch
 from jaxdata._datasets.functions import called
 from jaxdata._formats.records import SAMPLES
 from jaxdata._order.passes import MOST_ROWS
 
 
-class _InMemory(Reader):
+class _InMemory(Root):
     def counts(self) -> list[list[int]]:
         return [[len(self)]]
 
@@ -143,7 +143,7 @@ def _taken(column: Column, rows: Ints, allocate: Allocate) -> Column:
     return out
 
 
-class Foreign(Reader):
+class Foreign(Root):
     """The items of anything with `__len__` and `__getitem__`, read by one thread at a time."""
 
     def __init__(self, source: Any, fields: str | Sequence[str] | None) -> None:

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxdata._base.arrays import Ints, edges_of
 from jaxdata._base.reader import Fetch, Field, Reader, Request, Schema, only
+from jaxdata._base.tracing import Parts, Sought, Traced
 from jaxdata._datasets.fusing import fused
-from jaxdata._datasets.joined import Joined, from_parts
+from jaxdata._datasets.joined import Joined, fill_in, from_parts, traced_in
 from jaxdata._datasets.mapped import with_numbers
 from jaxdata._datasets.views import View
 from jaxdata._order.mixture import Mixture
@@ -45,6 +46,28 @@ class Mixed(Reader):
         (source,), (within,), _ = self._order(np.array([row]))
         name = self._order.names[source]
         return f"{self._parts[source].where(int(within))}, in the source {name!r}"
+
+    def trace(self, parts: Parts) -> Traced:
+        sources, rows, laps = self._order(parts.document)
+        # Of nested mixtures the outermost names the source, as it does in a batch.
+        names = np.array(self._order.names, object)[sources]
+        names = np.where(np.equal(parts.source, np.array(None)), names, parts.source)
+        parts = replace(parts, document=rows, epoch=laps, source=names)
+        if self._whole is not None:
+            return self._whole.trace(replace(parts, document=self._firsts[sources] + rows))
+        return traced_in(self._parts, sources, parts)
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        stop, found = min(stop, len(self)), []
+        counts = self._order.reach(stop).tolist()
+        for source, (part, count) in enumerate(zip(self._parts, counts, strict=True)):
+            rows = part.holders(sought, len(part) if self._order.shuffled[source] else count)
+            found.append(self._order.positions(source, rows, stop) if len(rows) else rows)
+        positions = np.concatenate(found)
+        return positions[positions < stop]
+
+    def fill(self, rows: Ints) -> Ints | None:
+        return fill_in(self._parts, *self._order(rows)[:2])
 
     def documents(self, tokens: str, mask: str | None) -> Reader | None:
         if not self._finite or SOURCE in (tokens, mask):

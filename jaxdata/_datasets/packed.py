@@ -1,6 +1,6 @@
 """Rows of whole documents: several to a row, or one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -12,10 +12,12 @@ from jaxdata._base.arguments import choice, integer
 from jaxdata._base.arrays import Ints, edges_of, expand, groups, locate
 from jaxdata._base.columns import Chunk, values_of
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Allocate, Fetch, Names, Reader, Request, RowForRow
+from jaxdata._base.progress import Bar
+from jaxdata._base.reader import Allocate, Fetch, Reader, Request, RowForRow
 from jaxdata._base.spans import RowSpans
+from jaxdata._base.tracing import Parts, Sought, Traced
 from jaxdata._base.values import Row
-from jaxdata._datasets.documents import Documents, HeldDocuments
+from jaxdata._datasets.documents import Documents, HeldDocuments, stored_documents
 from jaxdata._datasets.functions import Where
 from jaxdata._datasets.parsing import document_of
 from jaxdata._datasets.training import Cut, Step, TrainingRows, training_schema
@@ -49,10 +51,9 @@ def _kept(lengths: Ints, step: Step) -> Ints:
     return np.minimum(lengths, step.seq_len) if step["overflow"] == "truncate" else lengths
 
 
-def _checked_lengths(documents: Documents, step: Step) -> Iterator[Ints]:
+def _checked_lengths(documents: Documents, step: Step, bar: Bar) -> Iterator[Ints]:
     """The tokens kept of each document, whole blocks at a time."""
-    for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):
-        rows = np.arange(start, min(start + _DOCUMENTS_AT_ONCE, len(documents)))
+    for rows in bar.numbers(len(documents), _DOCUMENTS_AT_ONCE):
         lengths = documents.lengths(rows)
         if step["overflow"] == "error" and (long := lengths > step.seq_len).any():
             mends = "overflow='split' or " * (step.name == "pack") + "overflow='truncate'"
@@ -77,13 +78,13 @@ def _checked_lengths(documents: Documents, step: Step) -> Iterator[Ints]:
 class Plan:
     """The pieces in each row. Packing a block again for each shuffled row would be far too slow."""
 
-    def __init__(self, documents: Documents, step: Step) -> None:
+    def __init__(self, documents: Documents, step: Step, bar: Bar) -> None:
         edges, members, pieces = Spill(np.int64), Spill(np.uint16), Spill(np.uint32)
         edges.append([total := 0])
         rows = []
         blocks = (
             block
-            for lengths in _checked_lengths(documents, step)
+            for lengths in _checked_lengths(documents, step, bar)
             for block in np.split(lengths, range(BLOCK, len(lengths), BLOCK))
         )
         while some := list(islice(blocks, _BLOCKS_AT_ONCE)):
@@ -102,6 +103,15 @@ class Plan:
         same_rows = np.array_equal(self._edges, other._edges)
         return same_rows and np.array_equal(self._members, other._members)
 
+    def rows_with(self, documents: Ints) -> Ints:
+        found = [np.arange(0)]
+        for block, these in groups(documents // BLOCK):
+            first, after = self._first_rows[block : block + 2]
+            edges = self._edges[first : after + 1]
+            members = np.isin(self._members[edges[0] : edges[-1]], documents[these] % BLOCK)
+            found.append(first + locate(edges, edges[0] + np.flatnonzero(members))[0])
+        return np.concatenate(found)
+
     def __call__(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         """How many pieces each row has; then their documents, and their numbers within those."""
         counts = self._edges[rows + 1] - (firsts := self._edges[rows])
@@ -118,12 +128,17 @@ class Packed(TrainingRows):
 
     def __init__(self, documents: Documents, step: Step, plans: Sequence[Plan] = ()) -> None:
         super().__init__(documents, step)
-        self.plans = plans or [Plan(documents, step)]
+        with Bar("Packing", len(documents), "documents") as bar:
+            self.plans = plans or [Plan(documents, step, bar)]
         self._edges = edges_of([plan.num_rows for plan in self.plans])
         self._first_documents = edges_of([plan.num_documents for plan in self.plans])
 
     def __len__(self) -> int:
         return int(self._edges[-1])
+
+    def _rows_with(self, documents: Ints) -> Ints:
+        (plan,) = self.plans  # Several are only ever joined to be read.
+        return plan.rows_with(documents)
 
     def _cut(self, rows: Ints) -> Cut:
         which, within = locate(self._edges, rows)
@@ -163,14 +178,25 @@ def check_paired(readers: Sequence[Reader]) -> None:
 class Padded(TrainingRows):
     def __init__(self, documents: Documents, step: Step) -> None:
         super().__init__(documents, step)
-        for _ in _checked_lengths(documents, step):
-            pass
+        with Bar("Measuring", len(documents), "documents") as bar:
+            for _ in _checked_lengths(documents, step, bar):
+                pass
 
     def __len__(self) -> int:
         return len(self.source)
 
     def where(self, row: int) -> str:
         return self.source.describe(row)
+
+    def trace(self, parts: Parts) -> Traced:
+        sizes = _kept(self.source.lengths(parts.document), self.step)
+        return self.source.trace(replace(parts, start=np.zeros_like(sizes), stop=sizes))
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        return self._rows_with(self.source.holders(sought, stop))
+
+    def _rows_with(self, documents: Ints) -> Ints:
+        return documents
 
     def _cut(self, rows: Ints) -> Cut:
         sizes, zeros = _kept(self.source.lengths(rows), self.step), np.zeros_like(rows)
@@ -179,13 +205,9 @@ class Padded(TrainingRows):
         return Cut(sizes, margins, lambda: spans)
 
 
-def padded_rows(
-    rows: Sequence[Row], wheres: Sequence[Where], step: Step, fields: Names, allocate: Allocate
-) -> Chunk:
+def padded_rows(rows: Sequence[Row], wheres: Sequence[Where], step: Step) -> Padded:
     held = [document_of(row, step.carry, where) for row, where in zip(rows, wheres, strict=True)]
-    numbers = np.arange(len(held))
-    padded = Padded(HeldDocuments(held, wheres, step.carry), step)
-    return padded.prepare(Request(numbers, numbers, fields))(0, len(held), allocate)
+    return Padded(HeldDocuments(held, wheres, step.carry), step)
 
 
 class PaddedWhenRead(RowForRow):
@@ -197,11 +219,33 @@ class PaddedWhenRead(RowForRow):
         self.schema = training_schema(step.seq_len, dict.fromkeys(step.carry))
 
     def prepare(self, request: Request) -> Fetch:
-        fetch_source = self._source.prepare(replace(request, fields=None))
+        padded = self._padded(request)
 
         def fetch(i: int, j: int, allocate: Allocate) -> Chunk:
-            rows = values_of(fetch_source(i, j, np.empty), j - i)
-            wheres = [partial(self.describe, row) for row in request.rows[i:j].tolist()]
-            return padded_rows(rows, wheres, self._step, request.fields, allocate)
+            numbers = np.arange(j - i)
+            return padded(i, j).prepare(Request(numbers, numbers, request.fields))(
+                0, j - i, allocate
+            )
 
         return fetch
+
+    def trace(self, parts: Parts) -> Traced:
+        count = len(parts.document)
+        sizes = self._padded(Request(parts.document, parts.epoch))(0, count).fill(np.arange(count))
+        return self._source.trace(replace(parts, start=np.zeros_like(sizes[0]), stop=sizes[0]))
+
+    def fill(self, rows: Ints) -> Ints | None:
+        if (stored := stored_documents(self._source, ())) is None:
+            return None
+        sizes, width = stored.lengths(rows).clip(0, self._step.seq_len), self._step.seq_len
+        return np.stack([sizes, np.full_like(rows, width), sizes * stored.width])
+
+    def _padded(self, request: Request) -> Callable[[int, int], Padded]:
+        fetch_source = self._source.prepare(replace(request, fields=None))
+
+        def padded(i: int, j: int) -> Padded:
+            rows = values_of(fetch_source(i, j, np.empty), j - i)
+            wheres = [partial(self.describe, row) for row in request.rows[i:j].tolist()]
+            return padded_rows(rows, wheres, self._step)
+
+        return padded

@@ -1,15 +1,19 @@
 """How a dataset was built: what its repr shows, and what a saved state is checked against."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from jaxdata._datasets.corpus import Corpus
+from jaxdata._formats.tokenizers.base import Tokenizer
 from jaxdata._formats.tokens.manifest import Vocabulary
 from jaxdata._formats.tokens.opening import one_vocabulary
+from jaxdata._order.megatron import Blend
 from jaxdata._order.mixture import Mixture
 
 _MOST_SHOWN = 12
 _MAKE_ROWS = "map", "random_map", "tokenize", "chat"
+_ROW_FOR_ROW = *_MAKE_ROWS, "select", "drop", "rename", "enumerate", "pad"
 
 
 class Files(Protocol):
@@ -37,7 +41,10 @@ class Recipe:
     # The tokenizer that made its ids, if that is known. Later steps inherit it.
     vocabulary: Vocabulary | None = None
     mixture: Mixture | None = None
+    blend: Blend | None = None
     remote: bool = False
+    # The tokenizer that made its ids, or a function that may find it.
+    decoder: Tokenizer | Callable[[], Tokenizer | None] | None = None
 
     def __post_init__(self) -> None:
         # A function may put other ids in their place, and the parts of a zip stay apart.
@@ -74,15 +81,39 @@ class Recipe:
         """Whether its order is the point of it, so that a shuffle can only be a mistake."""
         return self.has("mix", "megatron")
 
+    @property
+    def is_of_shards(self) -> bool:
+        return all(isinstance(step.files, Corpus | None) for step in self.steps())
+
     def first_problem(self) -> str | None:
         return next((step.problem for step in self.steps() if step.problem), None)
 
     def open_mixture(self) -> "Recipe | None":
         """The mixture whose row i this has as its row i, if there is one."""
         step = self
-        while step.name in (*_MAKE_ROWS, "select", "drop", "rename", "enumerate", "pad"):
+        while step.name in _ROW_FOR_ROW:
             step = step.inputs[0]
         return step if step.mixture else None
+
+    def sources(self) -> tuple[Mixture | Blend, int] | None:
+        """The mixture or blend of which this is a run of rows, and the first row of that run."""
+        step, first = self, 0
+        while True:
+            arguments: Any = step.arguments
+            if (step.name, *arguments[2:]) in (("slice", 1), ("split", None)):
+                first += arguments[0]
+            elif step.name not in _ROW_FOR_ROW:
+                found = step.mixture or step.blend
+                return (found, first) if found else None
+            step = step.inputs[0]
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The one that made its ids, if there is just one and it is at hand."""
+        steps = [step for step in self.steps() if step.decoder and step.vocabulary]
+        if len({step.vocabulary.sha256 for step in steps if step.vocabulary}) > 1:
+            return None
+        found = (step.decoder() if callable(step.decoder) else step.decoder for step in steps)
+        return next(filter(None, found), None)
 
     def __str__(self) -> str:
         return self._shown(depth=3)

@@ -1,8 +1,11 @@
 """Where `Dataset.save` writes."""
 
 import os
+from collections.abc import Iterator
 
+from jaxdata._base.progress import Bar
 from jaxdata._base.reader import Reader
+from jaxdata._base.values import Row
 from jaxdata._datasets.walking import chunks
 from jaxdata._formats.arrow.writer import write_rows
 from jaxdata._formats.kinds import FORMATS, format_of
@@ -30,4 +33,11 @@ def save(reader: Reader, path: str | os.PathLike[str]) -> None:
                     " Save to a folder of its own."
                 )
         target = os.path.join(target, _NAME)
-    write_rows(target, (rows for _, rows in chunks(reader)), reader.schema)
+
+    def rows() -> Iterator[list[Row]]:
+        for _, some in chunks(reader):
+            yield some
+            bar.add(len(some))
+
+    with Bar("Saving", len(reader), "rows") as bar:
+        write_rows(target, rows(), reader.schema)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdata._base.arguments import nearest
 from jaxdata._base.arrays import Ints
+from jaxdata._base.progress import Bar
 from jaxdata._base.reader import Reader
 from jaxdata._datasets.functions import Function, is_kept
 from jaxdata._datasets.walking import chunks
@@ -19,10 +20,12 @@ _CHUNKS_SEARCHED = 48
 
 def kept_rows(reader: Reader, function: Function) -> Ints:
     kept = array("q")
-    for numbers, rows in chunks(reader):
-        for number, row in zip(numbers.tolist(), rows, strict=True):
-            if is_kept(function, row, partial(reader.describe, number)):
-                kept.append(number)
+    with Bar("Filtering", len(reader), "rows") as bar:
+        for numbers, rows in chunks(reader):
+            for number, row in zip(numbers.tolist(), rows, strict=True):
+                if is_kept(function, row, partial(reader.describe, number)):
+                    kept.append(number)
+                bar.add(1)
     return np.frombuffer(kept, np.int64)
 
 

@@ -1,7 +1,7 @@
 """`windows`, `pack` and `pad` over a stream: the dataset's own code, a few documents at a time."""
 
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -10,9 +10,9 @@ from jaxdata._base.arrays import edges_of, locate
 from jaxdata._base.cancelling import check_wanted
 from jaxdata._base.columns import values_of
 from jaxdata._base.reader import Flow, Item, Names
+from jaxdata._base.tracing import Origin
 from jaxdata._datasets.documents import HeldDocuments
 from jaxdata._datasets.flows import by_group
-from jaxdata._datasets.functions import Where
 from jaxdata._datasets.packed import Packed, padded_rows
 from jaxdata._datasets.parsing import TOKENS, Document, document_of
 from jaxdata._datasets.sums import LengthSums
@@ -28,10 +28,10 @@ def _items(rows: TrainingRows, fields: Names) -> Iterator[Item]:
     for first in range(0, len(rows), count):
         numbers = np.arange(first, min(first + count, len(rows)))
         for k, row in enumerate(values_of(rows.read(numbers, fields), len(numbers)), first):
-            yield row, partial(rows.where, k)
+            yield row, rows.origin(k, 0, rows.where)
 
 
-def _documents(flow: Flow, step: Step, epoch: int) -> Iterator[tuple[Document, Where]]:
+def _documents(flow: Flow, step: Step, epoch: int) -> Iterator[tuple[Document, Origin]]:
     for row, where in flow(epoch, None):
         check_wanted()
         yield document_of(row, step.carry, where), where
@@ -39,7 +39,7 @@ def _documents(flow: Flow, step: Step, epoch: int) -> Iterator[tuple[Document, W
 
 def windowed(flow: Flow, step: Step, epoch: int, fields: Names) -> Iterator[Item]:
     held: list[Document] = []
-    wheres: list[Where] = []
+    wheres: list[Origin] = []
     full = windows_step(step.seq_len, step["boundaries"], "drop", step.carry)
 
     def cut(step: Step) -> Iterator[Item]:
@@ -51,6 +51,7 @@ def windowed(flow: Flow, step: Step, epoch: int, fields: Names) -> Iterator[Item
         del held[:owner], wheres[:owner]
         if held:
             held[0] = {name: values[within:] for name, values in held[0].items()}
+            wheres[0] = replace(wheres[0], skipped=wheres[0].skipped + int(within))
 
     count, wanted, source = 0, step.seq_len, _documents(flow, step, epoch)
     while True:
@@ -81,7 +82,7 @@ def packed(flow: Flow, step: Step, epoch: int, fields: Names) -> Iterator[Item]:
 def padded(flow: Flow, step: Step, epoch: int, fields: Names) -> Iterator[Item]:
     def results(group: list[Item]) -> Iterator[Item]:
         rows, wheres = zip(*group, strict=True)
-        columns = padded_rows(rows, wheres, step, fields, np.empty)
-        return zip(values_of(columns, len(rows)), wheres, strict=True)
+        found = list(_items(padded_rows(rows, wheres, step), fields))
+        return ((row, replace(at, where=w)) for (row, at), w in zip(found, wheres, strict=True))
 
     return by_group(results, flow(epoch, None))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxdata._base.arrays import Ints, edges_of, expand, touched
+from jaxdata._base.progress import Bar
 from jaxdata._base.spans import RowSpans
 from jaxdata._datasets.documents import Documents
 
@@ -19,12 +20,18 @@ class LengthSums:
         count = len(documents)
         self._block = block = min(_LARGEST_BLOCK, 1 << (count // _SUMS_WANTED).bit_length())
         self._edges = np.zeros(-(-count // block) + 1, np.int64)
-        for start in range(0, count, _DOCUMENTS_AT_ONCE):
-            lengths = documents.lengths(np.arange(start, min(start + _DOCUMENTS_AT_ONCE, count)))
-            sums = np.add.reduceat(lengths, np.arange(0, len(lengths), block))
-            self._edges[1 + start // block :][: len(sums)] = sums
+        with Bar("Measuring", count, "documents") as bar:
+            for rows in bar.numbers(count, _DOCUMENTS_AT_ONCE):
+                sums = np.add.reduceat(documents.lengths(rows), np.arange(0, len(rows), block))
+                self._edges[1 + rows[0] // block :][: len(sums)] = sums
         np.cumsum(self._edges, out=self._edges)
         self.num_tokens = int(self._edges[-1])
+
+    def offsets(self, documents: Ints) -> Ints:
+        """Where these documents begin."""
+        blocks, within = divmod(documents, self._block)
+        running = edges_of(self._documents.lengths(expand(documents - within, within)))
+        return self._edges[blocks] + np.diff(running[edges_of(within)])
 
     def spans(self, starts: Ints, stops: Ints) -> RowSpans:
         """The documents in each non-empty range of offsets, a row for each range."""

@@ -43,7 +43,9 @@ class Tokenizing:
         vocabulary = self.tokenizer.vocabulary
         arguments = vocabulary.sha256 if vocabulary else None, self.field, self.eos
         text = f".tokenize({self.tokenizer.name!r})"
-        return Recipe("tokenize", arguments, text, (source,), vocabulary=vocabulary)
+        return Recipe(
+            "tokenize", arguments, text, (source,), vocabulary=vocabulary, decoder=self.tokenizer
+        )
 
     def __call__(self, rows: Sequence[Row], wheres: Sequence[Where]) -> list[Row]:
         texts = [self.text_of(row, where) for row, where in zip(rows, wheres, strict=True)]

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxdata._base.copying import copy_runs
 from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, Schema
 from jaxdata._base.spans import RowSpans
 from jaxdata._base.tokens import Runs, check_fit
+from jaxdata._base.tracing import Parts, Sought, Traced
 from jaxdata._datasets.documents import Documents
 from jaxdata._datasets.fields import SPAN_FIELDS, SpanFields
 from jaxdata._datasets.parsing import MASK, TOKENS
@@ -89,6 +91,10 @@ class TrainingRows(Reader):
     @abstractmethod
     def _cut(self, rows: Ints) -> Cut: ...
 
+    @abstractmethod
+    def _rows_with(self, documents: Ints) -> Ints:
+        """The rows whose inputs have any of these documents."""
+
     def prepare(self, request: Request) -> Fetch:
         width, names, cut = self.step.seq_len, request.names(self.schema), self._cut(request.rows)
         count, spans = len(request.rows), cache(cut.spans)
@@ -136,6 +142,23 @@ class TrainingRows(Reader):
     def where(self, row: int) -> str:
         first = self._holder(self._cut(np.array([row])), 0, 0)
         return f"the row of {self.step.name} that starts in {first}"
+
+    def trace(self, parts: Parts) -> Traced:
+        spans = self._cut(parts.document).spans().within(self.step.seq_len)
+        about = parts.epoch[spans.row], parts.source[spans.row]
+        found = self.source.trace(Parts(spans.document, spans.start, spans.stop, *about))
+        edges = spans.row.searchsorted(np.arange(len(parts.document) + 1)).tolist()
+        return [list(chain.from_iterable(found[a:b])) for a, b in pairwise(edges)]
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        documents = self.source.holders(sought, len(self.source))
+        return np.unique(self._rows_with(documents[self.source.lengths(documents) > 0]))
+
+    def fill(self, rows: Ints) -> Ints:
+        sizes, width = self._cut(rows).sizes, self.step.seq_len
+        return np.stack(
+            [sizes.clip(0, width), np.full_like(rows, width), sizes * self.source.width]
+        )
 
     def _holder(self, cut: Cut, row: int, token: int) -> str:
         spans = cut.spans()

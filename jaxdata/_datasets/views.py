@@ -10,6 +10,8 @@ from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.reader import Fetch, Names, Reader, Request, Tape, only
 from jaxdata._base.spans import Spans
 from jaxdata._base.tokens import Runs
+from jaxdata._base.tracing import Parts, Sought, Traced
+from jaxdata._order.permutation import Permutation
 
 
 class View(Reader):
@@ -29,6 +31,15 @@ class View(Reader):
     def where(self, row: int) -> str:
         return self.source.where(int(self.source_rows(np.array([row]))[0]))
 
+    def trace(self, parts: Parts) -> Traced:
+        return self.source.trace(replace(parts, document=self.source_rows(parts.document)))
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        raise NotImplementedError  # A plain view is only ever made to read from.
+
+    def fill(self, rows: Ints) -> Ints | None:
+        return self.source.fill(self.source_rows(rows))
+
     def documents(self, tokens: str, mask: str | None) -> Reader | None:
         inner = self.source.documents(tokens, mask)
         return None if inner is None else self._over(inner)
@@ -46,12 +57,30 @@ class View(Reader):
         return self.source.tokens(replace(spans, document=self.source_rows(spans.document)))
 
 
-def picked(source: Reader, rows: Array) -> View:
-    return View(source, len(rows), partial(_taken, rows))
+class Picked(View):
+    def __init__(self, source: Reader, rows: Array) -> None:
+        self._rows = rows
+        super().__init__(source, len(rows), partial(_taken, rows))
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        rows = self._rows[:stop]
+        found = self.source.holders(sought, int(rows.max(initial=-1)) + 1)
+        pieces = range(0, len(rows), 2**20)
+        places = [k + np.flatnonzero(np.isin(rows[k : k + 2**20], found)) for k in pieces]
+        return np.concatenate([np.arange(0), *places])
 
 
 def _taken(rows: Array, places: Ints) -> Ints:
     return rows.take(places).astype(np.int64, copy=False)
+
+
+class Permuted(View):
+    def __init__(self, source: Reader, tag: str, seed: int) -> None:
+        self._order = Permutation(len(source), tag, seed)
+        super().__init__(source, len(source), self._order)
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        return self._order(self.source.holders(sought, len(self)), inverse=True)
 
 
 class Slice(View):
@@ -77,6 +106,12 @@ class Slice(View):
 
     def prepare(self, request: Request) -> Fetch:
         return super().prepare(replace(request, fields=_both(request.fields, self._fields)))
+
+    def holders(self, sought: Sought, stop: int) -> Ints:
+        first = self.rows[:stop]
+        found = self.source.holders(sought, max(first[0], first[-1]) + 1 if first else 0)
+        rows, off = divmod(found - self.rows.start, self.rows.step)
+        return rows[(off == 0) & (rows >= 0) & (rows < len(self))]
 
     def _over(self, source: Reader) -> Reader:
         return Slice(source, self.rows)

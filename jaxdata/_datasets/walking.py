@@ -1,7 +1,6 @@
 """Reads rows one after another, a few megabytes at a time."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
 
@@ -47,4 +46,4 @@ def items(reader: Reader, epoch: int, fields: Names) -> Iterator[Item]:
     """A reader as the flow of a stream."""
     for numbers, rows in chunks(reader, None, fields, lambda r: (r, np.full_like(r, epoch))):
         for number, row in zip(numbers.tolist(), rows, strict=True):
-            yield row, partial(reader.where, number)
+            yield row, reader.origin(number, epoch, reader.where)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._base.arguments import choice, flag
-from jaxdata._base.arrays import Ints, edges_of, locate
+from jaxdata._base.arrays import Ints, edges_of, expand, locate
 from jaxdata._base.reader import Tape
 from jaxdata._base.spans import RowSpans
 from jaxdata._datasets.documents import Documents
@@ -50,6 +50,15 @@ class Windows(TrainingRows):
 
     def __len__(self) -> int:
         return int(self._edges[-1])
+
+    def _rows_with(self, documents: Ints) -> Ints:
+        starts = self.offsets.offsets(documents)
+        which, starts = locate(self._begins, starts)
+        first = self._edges[which] + starts // self.step.seq_len
+        after = self._edges[which] - (
+            -(starts + self.source.lengths(documents)) // self.step.seq_len
+        )
+        return expand(first, (np.minimum(after, self._edges[which + 1]) - first).clip(0))
 
     def _cut(self, rows: Ints) -> Cut:
         which, within = locate(self._edges, rows) if len(self._ends) > 1 else (0, rows)

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 
 from jaxdata._base.arguments import nearest
-from jaxdata._base.arrays import edges_of, locate, spread
+from jaxdata._base.arrays import Ints, edges_of, locate, spread
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Names, Reader
+from jaxdata._base.reader import Names, Root
 from jaxdata._storage.files import File
 
 # Part of the state format.
 SAMPLES, _SAMPLE_BYTES = 32, 64
 
 
-class Records(Reader):
-    def __init__(self, counts: Sequence[int]) -> None:
-        self._edges = edges_of(counts)
+class Records(Root):
+    def __init__(self, paths: Sequence[str], counts: Sequence[int]) -> None:
+        self._paths, self._edges = paths, edges_of(counts)
+
+    def files(self) -> tuple[Sequence[str], Ints]:
+        return self._paths, self._edges
 
     def __len__(self) -> int:
         return int(self._edges[-1])

@@ -4,7 +4,7 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,10 @@ from jaxdata._datasets.load import stream
 from jaxdata._datasets.tokenizing import Tokenizing
 from jaxdata._formats.sources import paths_of
 from jaxdata._formats.tokens.manifest import NAME as MANIFEST
-from jaxdata._front import inspecting
+from jaxdata._front import dry_runs, inspecting
 from jaxdata._front.inspecting import Source
 from jaxdata._front.job import run_job
-from jaxdata._front.terminal import Meter, as_json, say, say_rows, say_table
+from jaxdata._front.terminal import Meter, as_json, say, say_lines, say_rows, table_of
 from jaxdata._front.verifying import verify
 from jaxdata._front.workers import WorkerError, local_workers, ray_workers
 from jaxdata._storage.access import Access
@@ -28,6 +28,9 @@ from jaxdata._storage.listing import absolute, is_pattern, local_path, would_mat
 _TOKENIZER = "'bytes', a tokenizer.json, a SentencePiece model, an RWKV vocabulary or a Hub name"
 # The library's errors suggest arguments, which here are flags.
 _ARGUMENT = re.compile(r"(?<= )(dtype|format|field)=(?:'(\w+)')?")
+_DRY_RUNS: dict[str, Callable[..., dry_runs.Result]] = {
+    each.__name__: each for each in (dry_runs.plan, dry_runs.show, dry_runs.find, dry_runs.bench)
+}
 _EXIT_CODES = "Exit codes: 0 done, 1 bad data or a failed job, 2 a bad argument, 130 interrupted."
 
 
@@ -41,6 +44,12 @@ def _end_token(text: str) -> int | None:
     return None if text.lower() == "none" else _number(0, text)
 
 
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} isn't a number above 0")
+    return float(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     whole, positive = partial(_number, 0), partial(_number, 1)
     parser = argparse.ArgumentParser(
@@ -52,8 +61,11 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> Any:
         one = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
         add = one.add_argument
-        add("source", nargs="+", help="files, prefixes, folders, patterns, manifests or URLs")
         add("--json", action="store_true", help="print the result as JSON")
+        if name in _DRY_RUNS:
+            add("config", help="a TOML, YAML or JSON file with a section `data`")
+            return add
+        add("source", nargs="+", help="files, prefixes, folders, patterns, manifests or URLs")
         add("--format", help="the format of the files, if their names don't tell it")
         if name != "tokenize":
             add("--dtype", help="the type of the tokens, if the files don't record it")
@@ -85,6 +97,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-checksums", action="store_true", help="don't read the tokens")
     add = command("verify", "Read everything, and report each problem with its place.")
     add("--vocab-size", type=positive, metavar="N", help="default: that of the manifest, if any")
+    add = command("plan", "Show what a run will serve: its steps, tokens, shares and repeats.")
+    add("--steps", type=whole, metavar="N", help="default: all, or one epoch if they never end")
+    add("--hosts", type=positive, default=1, metavar="N", help="that share each batch (default: 1)")
+    add = command("show", "Show a step's batch as text, with where each part comes from.")
+    add("--step", type=int, required=True, metavar="N", help="counted from 0")
+    add("--rows", type=int, nargs="+", metavar="ROW", help="default: all")
+    add("--tokenizer", metavar="T", help=f"decode with {_TOKENIZER}")
+    add = command("find", "List the steps and rows that hold a document.")
+    add("path", help="its file, or enough of the end of that file's path")
+    add("document", type=int, help="its number within that file, from 0")
+    add("--stop", type=whole, metavar="N", help="the step before which to look")
+    add = command("bench", "Measure the rate at which this machine loads the batches.")
+    add("--seconds", type=_seconds, default=10.0, metavar="S", help="for how long (default: 10)")
+    add("--step", type=whole, metavar="N", help="from which step (default: a random one)")
     return parser
 
 
@@ -105,9 +131,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         place = error.filename or getattr(options, "out", "a file")
         message, status = f"{place}: {error.strerror or error}. Put that right, and rerun.", 1
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, IndexError) as error:
         message, status = str(error), 2
-    message = _ARGUMENT.sub(lambda found: f"--{found[1]} {found[2] or ''}".strip(), message)
+    if options.command not in _DRY_RUNS:
+        message = _ARGUMENT.sub(lambda found: f"--{found[1]} {found[2] or ''}".strip(), message)
+    message = message.replace(" stop=.", " --stop.")
     say(f"jaxdata: {message}", sys.stderr)
     if options.json:
         print(as_json({"ok": False, "error": message}))
@@ -115,6 +143,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
+    if options.command in _DRY_RUNS:
+        arguments = {k: v for k, v in vars(options).items() if k not in ("command", "json")}
+        found, text = _DRY_RUNS[options.command](**arguments)
+        print(as_json(found)) if options.json else say_lines(text)
+        return 0
     given = {} if options.command == "tokenize" else vars(options)
     settings = {name: given.get(name) for name in ("dtype", "eos", "bos")}
     cache = Cache(given["cache"]) if given.get("cache") else None
@@ -143,11 +176,10 @@ def _report(source: Source, options: argparse.Namespace) -> int:
     elif options.command == "verify":
         for problem in found["problems"]:
             say(problem["message"])
-        say_table(
-            {**found, "ok": "yes" if found["ok"] else "no", "problems": len(found["problems"])}
-        )
+        counted = {"ok": "yes" if found["ok"] else "no", "problems": len(found["problems"])}
+        say_lines(table_of(found | counted))
     else:
-        say_table(found)
+        say_lines(table_of(found))
     return 0 if found.get("ok", True) else 1
 
 

@@ -3,19 +3,18 @@
 import os
 from collections import Counter
 from dataclasses import dataclass
-from itertools import groupby, islice
-from pathlib import Path
+from itertools import islice
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from jaxdata._base.errors import DataError
+from jaxdata._base.progress import Bar
 from jaxdata._datasets.documents import Documents
 from jaxdata._datasets.load import load, resolved, stream
 from jaxdata._formats.kinds import TOKENS, format_named
-from jaxdata._formats.tokenizers.base import Tokenizer
-from jaxdata._formats.tokenizers.choosing import tokenizer_for
+from jaxdata._formats.tokenizers.choosing import tokenizer_for, tokenizer_of
 from jaxdata._formats.tokens import manifest as manifests
 from jaxdata._formats.tokens import shard as shard_files
 from jaxdata._formats.tokens.binidx import pair_of
@@ -89,10 +88,10 @@ def info(source: Source) -> dict[str, Any]:
 def _quantiles(documents: Documents) -> dict[str, int]:
     """The least length that at least that share of the documents don't exceed."""
     counts: Counter[int] = Counter()
-    for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):
-        rows = np.arange(start, min(start + _DOCUMENTS_AT_ONCE, len(documents)))
-        distinct, times = np.unique(documents.lengths(rows), return_counts=True)
-        counts.update(dict(zip(distinct.tolist(), times.tolist(), strict=True)))
+    with Bar("Measuring", len(documents), "documents") as bar:
+        for rows in bar.numbers(len(documents), _DOCUMENTS_AT_ONCE):
+            distinct, times = np.unique(documents.lengths(rows), return_counts=True)
+            counts.update(dict(zip(distinct.tolist(), times.tolist(), strict=True)))
     lengths = sorted(counts)
     reached = 100 * np.cumsum([counts[length] for length in lengths])
     ranks = {name: share * len(documents) for name, share in _QUANTILES.items() if counts}
@@ -101,34 +100,12 @@ def _quantiles(documents: Documents) -> dict[str, int]:
 
 def head(source: Source, count: int, named: str | None) -> list[dict[str, Any]]:
     rows = list(islice(stream(source.paths, **source.options), count))
-    tokenizer = tokenizer_for(named) if named else _own_tokenizer(source.files()[0])
+    tokenizer = tokenizer_for(named) if named else tokenizer_of(source.files()[0])
     for row in rows if tokenizer else ():
         ids = np.asarray(row.get("tokens", row.get("input_ids", "")))
         if tokenizer and ids.dtype.kind in "iu" and ids.ndim == 1:
-            size = (tokenizer.vocabulary and tokenizer.vocabulary.size) or 0
-            row["decoded" if "text" in row else "text"] = _decoded(tokenizer, ids.tolist(), size)
+            row["decoded" if "text" in row else "text"] = tokenizer.text_of(ids.tolist())
     return rows
-
-
-def _decoded(tokenizer: Tokenizer, ids: list[int], size: int) -> str:
-    """An id that the tokenizer lacks shows as its number."""
-    runs = groupby(ids, lambda number: 0 <= number < size)
-    return "".join(
-        tokenizer.decode(list(run)) if known else "".join(f"<{number}>" for number in run)
-        for known, run in runs
-    )
-
-
-def _own_tokenizer(shards: list[Listed]) -> Tokenizer | None:
-    """Only from the copy beside a manifest: a name in a file is no reason to use the network."""
-    for each in shards:
-        if each.vocabulary and each.vocabulary.file:
-            folder = os.path.dirname(each.manifest_path)
-            path = os.path.join(folder, os.path.basename(each.vocabulary.file))
-            return tokenizer_for(Path(path)) if os.path.isfile(path) else None
-        if each.vocabulary and each.vocabulary.name == "bytes":
-            return tokenizer_for("bytes")
-    return None
 
 
 def index(source: Source, out: str, named: str | None, checksums: bool) -> dict[str, Any]:
@@ -150,11 +127,14 @@ def index(source: Source, out: str, named: str | None, checksums: bool) -> dict[
     known = [given.vocabulary if given else None, *(each.vocabulary for each in shards)]
     vocabulary = one_vocabulary(known)
     entries = []
-    for each in shards:
-        given_here = (each.options.eos, each.options.bos) != (None, None)
-        shard, marks = each.open(), each.entry if each.entry and not given_here else each.options
-        folder = os.path.dirname(out)
-        entries.append(manifests.entry_for(shard, folder, checksums, eos=marks.eos, bos=marks.bos))
+    with Bar("Indexing", len(shards), "shards") as bar:
+        for each in shards:
+            given_here = (each.options.eos, each.options.bos) != (None, None)
+            marks = each.entry if each.entry and not given_here else each.options
+            separators = {"eos": marks.eos, "bos": marks.bos}
+            folder = os.path.dirname(out)
+            entries.append(manifests.entry_for(each.open(), folder, checksums, **separators))
+            bar.add(1)
     ends = {each.manifest.eos if each.manifest else each.options.eos for each in shards}
     manifest = manifests.write_manifest(
         out,

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._front.job import Tally
-
 _MOST_ITEMS, _MOST_CHARACTERS = 24, 600
 
 
 def visible(text: str) -> str:
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -41,7 +41,8 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def say_table(found: dict[str, Any]) -> None:
+def table_of(found: dict[str, Any]) -> str:
+    lines = []
     for name, value in found.items():
         if isinstance(value, dict):
             value = ", ".join(f"{key} {each:,}" for key, each in value.items())
@@ -49,7 +50,13 @@ def say_table(found: dict[str, Any]) -> None:
             value = ", ".join(map(str, value))
         elif isinstance(value, int) and name != "eos":
             value = f"{value:,}"
-        say(f"{name.replace('_', ' '):17} {value}")
+        lines.append(visible(f"{name.replace('_', ' '):17} {value}"))
+    return "\n".join(lines)
+
+
+def say_lines(text: str) -> None:
+    for line in text.split("\n"):
+        say(line)
 
 
 def say_rows(rows: list[dict[str, Any]]) -> None:
@@ -76,7 +83,7 @@ class Meter:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def __call__(self, tally: Tally, last: bool = False) -> None:
+    def __call__(self, tally: Any, last: bool = False) -> None:
         if not last and time.monotonic() - self._shown < (0.2 if self._live else 10):
             return
         self._shown, seconds = time.monotonic(), max(self.seconds, 1e-3)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._base.errors import DataError
+from jaxdata._base.progress import Bar, reached
 from jaxdata._base.reader import Reader
 from jaxdata._base.values import holds_numbers, numbers
 from jaxdata._datasets.corpus import Corpus
@@ -25,14 +26,16 @@ Problem = dict[str, Any]
 def verify(source: Source, vocab_size: int | None) -> dict[str, Any]:
     shards, records = source.files()
     totals = {"shards": len(shards) + len(records), "documents": 0, "tokens": 0, "checksums": 0}
-    checks = [(each.path, _shard(each, vocab_size, totals)) for each in shards]
-    checks += [(path, _records(path, name, vocab_size, totals)) for name, path in records]
     problems: list[Problem] = []
-    for path, check in checks:
-        try:
-            problems.extend(check)
-        except DataError as error:
-            problems.append({"kind": "damaged", "path": path, "message": str(error)})
+    with Bar("Verifying", totals["shards"], "files") as bar:
+        checks = [(each.path, _shard(each, vocab_size, totals)) for each in shards]
+        checks += [(path, _records(path, name, vocab_size, totals)) for name, path in records]
+        for path, check in checks:
+            try:
+                problems.extend(check)
+            except DataError as error:
+                problems.append({"kind": "damaged", "path": path, "message": str(error)})
+            bar.add(1)
     return {"ok": not problems, **totals, "problems": problems}
 
 
@@ -55,6 +58,7 @@ def _shard(listed: Listed, vocab_size: int | None, totals: dict[str, int]) -> It
     tape, strays = corpus.tape(), _Strays(shard.path, vocab_size)
     for start in range(0, shard.num_tokens, _AT_ONCE):
         stop = min(start + _AT_ONCE, shard.num_tokens)
+        reached(start, shard.num_tokens)
         tokens = tape.tokens(np.array([start]), np.array([stop]))(0, 1)
         for k in strays.among(tokens):
             span = tape.spans(np.array([start + k]), np.array([start + k + 1]))

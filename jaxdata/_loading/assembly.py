@@ -13,8 +13,11 @@ from typing import Any
 import numpy as np
 
 from jaxdata._base.arrays import Ints, edges_of
+from jaxdata._base.columns import values_of
 from jaxdata._base.reader import Fetch, Reader, Request
-from jaxdata._loading.batches import Batches, Served
+from jaxdata._base.tracing import Parts, Traced
+from jaxdata._base.values import Row
+from jaxdata._loading.batches import Batches, ReadRows, Served
 from jaxdata._loading.collation import Collator
 from jaxdata._loading.placement import Batch
 from jaxdata._order.passes import Place
@@ -50,6 +53,16 @@ class IndexedBatches(Batches):
 
     def spec(self, step: int) -> dict[str, Any]:
         return self._spec(step, self.order.shape(step), self.layout)
+
+    def trace(self, step: int) -> tuple[Traced, ReadRows]:
+        order = self.order
+        rows, epochs = order.rows_at(np.arange(order.position(step), order.position(step + 1)))
+
+        def read(slots: Sequence[int]) -> list[Row]:
+            fetch = self.reader.prepare(Request(rows[list(slots)], epochs[list(slots)]))
+            return values_of(fetch(0, len(slots), np.empty), len(slots))
+
+        return self.reader.trace(Parts.of_rows(rows, epochs)), read
 
 
 class Assembler:

@@ -1,13 +1,15 @@
 """The batches of a pass, described: their layout, their order and this process's share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from jaxdata._base.reader import Field, Schema
+from jaxdata._base.tracing import Traced
+from jaxdata._base.values import Row
 from jaxdata._loading.collation import Collator
 from jaxdata._loading.layout import Path, leaves, nested
 from jaxdata._loading.placement import VALID, Batch, Placement, Share, UnevenBatchError
@@ -16,6 +18,15 @@ from jaxdata._order.ramp import Shape
 
 Served = tuple[Batch | None, Place | None]
 """A step's batch, or None past the end; and the place after it, where only reading can tell."""
+
+
+ReadRows = Callable[[Sequence[int]], Iterable[Row]]
+"""Reads the rows in some slots of one batch."""
+
+
+def no_such_step(step: int, count: int) -> IndexError:
+    has = f"steps 0 to {count - 1:,}" if count else "no steps"
+    return IndexError(f"There is no step {step:,}: the pass has {has}.")
 
 
 class Work(Protocol):
@@ -60,19 +71,23 @@ class Batches(ABC):
     @abstractmethod
     def spec(self, step: int) -> dict[str, Any]: ...
 
+    @abstractmethod
+    def trace(self, step: int) -> tuple[Traced, ReadRows]:
+        """The spans of a batch's rows, without its padding."""
+
     def from_epoch(self, first_epoch: int) -> Self:
         return replace(self, order=replace(self.order, first_epoch=first_epoch))
 
     def collator(self, step: int, lead: Shape, layout: Schema, in_flight: int) -> Collator:
-        share = self._share(step, lead, layout)
+        share = self.share(step, lead, layout)
         return Collator(layout, self.placement, share, self.order.last == "pad", in_flight)
 
-    def _arrays(self, layout: Schema) -> dict[Path, Field]:
+    def arrays(self, layout: Schema) -> dict[Path, Field]:
         valid: dict[Path, Field] = {(VALID,): Field(np.dtype(bool), ())}
         return dict(leaves(layout)) | (valid if self.order.last == "pad" else {})
 
-    def _share(self, step: int, lead: Shape, layout: Schema) -> Share:
-        shapes = {path: field.shape or () for path, field in self._arrays(layout).items()}
+    def share(self, step: int, lead: Shape, layout: Schema) -> Share:
+        shapes = {path: field.shape or () for path, field in self.arrays(layout).items()}
         try:
             return self.placement.share(lead, shapes)
         except UnevenBatchError as error:
@@ -95,14 +110,14 @@ class Batches(ABC):
         for first in step, *self.order.ramp.firsts, *firsts:
             if step <= first < self.num_steps and shape_at(first) not in seen:
                 seen.add(shape_at(first))
-                self._share(first, shape_at(first), self.layout)
+                self.share(first, shape_at(first), self.layout)
 
     def _spec(self, step: int, lead: Shape, layout: Schema) -> dict[str, Any]:
         import jax
 
-        self._share(step, lead, layout)
+        self.share(step, lead, layout)
         spec = {}
-        for path, field in self._arrays(layout).items():
+        for path, field in self.arrays(layout).items():
             shape, sharding = self.placement.layout(path, lead, field.shape or ())
             dtype = self.placement.dtype(field.dtype)
             spec[path] = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)

@@ -1,27 +1,33 @@
 """`Loader`: a dataset, an order and a placement."""
 
 import copy
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from math import prod
 from typing import Any, Literal
 
 from jaxdata._base.arguments import INT64_MAX, choice, integer, seed_value
+from jaxdata._base.drawing import drawn
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Schema
 from jaxdata._datasets.dataset import OWNS_ORDER, Dataset
+from jaxdata._datasets.finding import rows_with
 from jaxdata._datasets.stream import Stream
 from jaxdata._loading.assembly import IndexedBatches
-from jaxdata._loading.batches import Batches
+from jaxdata._loading.batches import Batches, no_such_step
 from jaxdata._loading.collation import VALID_MEND
 from jaxdata._loading.fingerprint import Fingerprint
 from jaxdata._loading.hosts import check_hosts
 from jaxdata._loading.iterator import LoaderIterator
 from jaxdata._loading.layout import dataset_layout
 from jaxdata._loading.placement import VALID, Batch, Placement, placement_for
+from jaxdata._loading.planning import Plan, make_plan
 from jaxdata._loading.sequential import SequentialBatches, check_reached, sequential_layout
 from jaxdata._loading.state import State, make_state
 from jaxdata._loading.strategies import BatchStrategy, sizes_of
+from jaxdata._loading.traces import Trace
 from jaxdata._order.blocks import Blocks, shuffle_value
 from jaxdata._order.passes import MOST_EPOCHS, Pass, is_endless
 from jaxdata._order.skips import runs_of
@@ -130,6 +136,9 @@ class Loader:
             f"{''.join(skipped[:3])}{'...' * (len(skipped) > 3)}"
         )
 
+    def _repr_html_(self) -> str:
+        return drawn(self)
+
     def __len__(self) -> int:
         self._check_indexed("len()")
         if self._order.epochs is None:
@@ -142,9 +151,7 @@ class Loader:
     def __getitem__(self, step: int) -> Batch:
         """The batch at a step, as quick for any step as for the first."""
         self._check_indexed("loader[step]")
-        step = self._batch_step(step)
-        if self._order.skips.first_kept(step) != step:
-            raise IndexError(f"Step {step:,} is skipped. The loader before skip() has its batch.")
+        step = self._served_step(step)
         return self._batches.work(step, 1)(step)[0] or {}
 
     def __iter__(self) -> LoaderIterator:
@@ -209,6 +216,50 @@ class Loader:
         """The same batches under another `sharding`."""
         return self._with(placement=placement_for(sharding).for_layout(self._batches.layout))
 
+    def trace(self, step: int) -> Trace:
+        """For each row of a step's global batch, the `Span`s of files that its inputs come from.
+
+        The result is a list of lists. In a notebook it shows the batch as text, and
+        `print(trace.show())` does so anywhere. A row of padding has no spans.
+        """
+        traced, read = self._batches.trace(step := self._served_step(step))
+        padding = prod(self._order.shape(step, len(traced))) - len(traced)
+        return Trace(traced, padding, step, read, self._data._recipe)
+
+    def find(
+        self, path: str | os.PathLike[str] | None, document: int, *, stop: int | None = None
+    ) -> list[tuple[int, int]]:
+        """The inverse of `trace`: the `(step, row)` pairs that hold any of a document, in order.
+
+        Args:
+            path: Its file, by its path, its prefix, or just enough of its end to tell it from the
+                others. None stands for data in memory.
+            document: Its number within that file.
+            stop: The step before which to look. An endless pass needs one.
+        """
+        self._check_indexed("find")
+        order, data = self._order, self._data
+        assert isinstance(data, Dataset)
+        if stop is None and order.epochs is None:
+            raise ValueError("An endless pass holds a document without end. Give a step as stop=.")
+        stop = order.num_steps if stop is None else min(integer("stop", stop), order.num_steps)
+        reach = order.size if order.shuffle else min(order.position(stop), order.size)
+        return order.places_of(rows_with(data._reader, path, document, reach), stop)
+
+    def plan(self, steps: int | None = None) -> Plan:
+        """A dry run that reads no tokens. It prints as a table, and warns of many repeats.
+
+        Args:
+            steps: The step before which to stop. The default is the whole pass, or if that is
+                endless, as many steps as one epoch of all its data would fill.
+        """
+        self._check_indexed("plan")
+        assert isinstance(self._batches, IndexedBatches)
+        plan = make_plan(self._batches, self._data._recipe, steps)
+        for message in plan.warnings:
+            warnings.warn(message, stacklevel=2)
+        return plan
+
     def check_hosts(self) -> None:
         """Raises a `DataError` on every process if their data or recipes differ.
 
@@ -247,6 +298,11 @@ class Loader:
                 " Iterate over it."
             )
 
+    def _served_step(self, step: int) -> int:
+        if self._order.skips.first_kept(step := self._batch_step(step)) != step:
+            raise IndexError(f"Step {step:,} is skipped. The loader before skip() has its batch.")
+        return step
+
     def _batch_step(self, step: int) -> int:
         number = integer("step", step, least=-INT64_MAX)
         count = self._batches.num_steps
@@ -254,8 +310,7 @@ class Loader:
             kind = "a sequential" if self._order.epochs else "an endless"
             raise IndexError(f"There is no step {number:,}: {kind} pass has no end to count from.")
         if not -count <= number < count:
-            has = f"steps 0 to {count - 1:,}" if count else "no steps"
-            raise IndexError(f"There is no step {number:,}: the pass has {has}.")
+            raise no_such_step(number, count)
         return number % count
 
     def _start_step(self, step: int) -> int:

@@ -3,7 +3,7 @@
 Every process reads every row, so all cut the same batches and end together. Each keeps its own.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
@@ -13,11 +13,12 @@ from typing import Any, ClassVar
 from jaxdata._base.cancelling import Cancelled, check_wanted
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Item, Schema
+from jaxdata._base.tracing import Origin, Traced
 from jaxdata._base.values import Row
 from jaxdata._datasets.dataset import Dataset
 from jaxdata._datasets.stream import Stream
 from jaxdata._datasets.walking import chunks
-from jaxdata._loading.batches import Batches, Served
+from jaxdata._loading.batches import Batches, ReadRows, Served, no_such_step
 from jaxdata._loading.collation import Collator
 from jaxdata._loading.fingerprint import digest
 from jaxdata._loading.layout import first_rows, layout_of, leaves, reshaped
@@ -33,7 +34,7 @@ _MOST_COLLATORS = 16
 class _Cut:
     rows: list[Row]
     # For each row, unless a strategy has had its hands on them.
-    wheres: list[Callable[[], str]] | None
+    wheres: list[Origin] | None
     after: Place
 
 
@@ -90,7 +91,7 @@ class _Cutter:
         positions = range(lap * order.size, (lap + 1) * order.size)
         some = chunks(data._reader, positions, None, order.rows_at)
         return (
-            (row, partial(data._reader.describe, number))
+            (row, data._reader.origin(number, 0, data._reader.describe))
             for numbers, rows in some
             for number, row in zip(numbers.tolist(), rows, strict=True)
         )
@@ -157,11 +158,25 @@ class SequentialBatches(Batches):
             self._check_shapes(step, [], self.order.ramp.shape_at)
 
     def spec(self, step: int) -> dict[str, Any]:
+        return self._spec(step, *self.form(step, self._cut_at(step)))
+
+    def trace(self, step: int) -> tuple[Traced, ReadRows]:
+        if self.strategy is not None:
+            raise TypeError(
+                "A batch strategy may make any rows of those that it is given, so they can't be"
+                " traced. Number them first with enumerate, and read that field of the batch."
+            )
+        found = self._cut_at(step)
+        return [origin.spans() for origin in found.wheres or ()], partial(
+            map, found.rows.__getitem__
+        )
+
+    def _cut_at(self, step: int) -> _Cut:
         replay = self.work(step, 1)
-        replay.advance(step)
+        count = replay.advance(step).step
         if (found := next(replay.cuts, None)) is None:
-            raise IndexError(f"There is no step {step:,}: the pass is over by then.")
-        return self._spec(step, *self.form(step, found))
+            raise no_such_step(step, count)
+        return found
 
     def form(self, step: int, found: _Cut) -> tuple[Shape, Schema]:
         """A batch's leading axes and layout. Under a strategy, its first row decides its shapes."""

@@ -51,11 +51,28 @@ def epoch_rows(blocks: Blocks, count: int, seed: int, epochs: Ints, places: Ints
     return block * size + permuted_each(np.where(is_whole, size, short), keys, turn + after * short)
 
 
-def lap_rows(size: int, counts: Ints, keys: Words, laps: Ints, places: Ints) -> Ints:
+def epoch_places(blocks: Blocks, count: int, seed: int, epochs: Ints, rows: Ints) -> Ints:
+    """The inverse of `epoch_rows`."""
+    size, lanes = blocks.size, blocks.lanes
+    whole, short = divmod(count, size)
+    block, within = divmod(rows, size)
+    is_whole, keys = block < whole, hashed(hashed(seed_key("block", seed), epochs), block)
+    turn = permuted_each(np.where(is_whole, size, short), keys, within, inverse=True)
+    sizes, keys = np.full(is_whole.sum(), whole), hashed(seed_key("blocks", seed), epochs)
+    block[is_whole] = permuted_each(sizes, keys[is_whole], block[is_whole], inverse=True)
+    group, lane = divmod(block, lanes)
+    width = np.minimum(-(-count // size) - group * lanes, lanes)
+    missing = (group * lanes + width > whole) * np.maximum(turn - short, 0)
+    return group * size * lanes + turn * width - missing + lane
+
+
+def lap_rows(
+    size: int, counts: Ints, keys: Words, laps: Ints, places: Ints, inverse: bool = False
+) -> Ints:
     """The row at each place in a lap of `counts` rows, when laps are end to end in whole blocks."""
     first = -(laps * counts) % size
     whole, (block, within) = (counts - first) // size, divmod(places - first, size)
     these, rows = (block >= 0) & (block < whole), places.copy()
-    block = permuted_each(whole[these], hashed(keys, laps)[these], block[these])
+    block = permuted_each(whole[these], hashed(keys, laps)[these], block[these], inverse)
     rows[these] = first[these] + block * size + within[these]
     return rows

@@ -4,6 +4,7 @@ It comes from numpy's legacy `RandomState`, whose output numpy has frozen.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from math import ceil
 from typing import Any
@@ -17,6 +18,24 @@ Floats = NDArray[np.float64]
 
 _SURPLUS, _SEPARATE_BELOW = 0.005, 0.8
 _STEPS_A_LANE, _CELLS_AT_ONCE = 512, 2**14
+
+
+@dataclass(frozen=True)
+class Blend:
+    """The prefixes, the samples in one epoch of each, and the prefix of each sample, if several."""
+
+    names: Sequence[str]
+    sizes: Ints
+    sources: Array | None
+
+    def counts(self, stop: int) -> Ints:
+        """The samples that each prefix has among the first `stop`."""
+        if self.sources is None:
+            return np.array([stop])
+        counts = np.zeros_like(self.sizes)
+        for start in range(0, stop, 2**20):
+            counts += np.bincount(self.sources[start:stop][: 2**20], minlength=len(counts))
+        return counts
 
 
 def normalized(weights: Sequence[float] | Array) -> Floats:

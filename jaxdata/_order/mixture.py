@@ -1,17 +1,19 @@
 """Mixtures: the source of each position, and its row of that source. See docs/order.md."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, pairwise
+from math import prod
 
 import numpy as np
 
-from jaxdata._base.arrays import Ints, groups, locate
+from jaxdata._base.arrays import Array, Ints, groups, locate
 from jaxdata._order.blocks import Blocks, lap_rows
 from jaxdata._order.hashing import Words, hashed, seed_key
-from jaxdata._order.permutation import permuted_each
+from jaxdata._order.permutation import in_laps, permuted_each
 
 Shares = Mapping[int, Fraction]
 """The sources that have a share, by rising number. The shares add up to 1."""
@@ -54,6 +56,16 @@ class _Dealer:
             nodes += nodes + second
         return self._leaves[nodes - len(self._leaves)], counts.view(np.int64)
 
+    def positions(self, source: int, counts: Ints) -> Array:
+        """The inverse of a call, in Python's integers, since these may lie past any int64."""
+        node = len(self._leaves) + int(np.flatnonzero(self._leaves == source)[-1])
+        found = counts.astype(object)
+        while node > 1:
+            node, second = divmod(node, 2)
+            cut, reach = int(self._cuts[node]), found * 2**64 + 2**63
+            found = reach // (2**64 - cut) if second else (reach - 1) // cut
+        return found
+
     def add_counts(self, totals: Ints, positions: int) -> None:
         """Adds to each source's total what it has of the first `positions`."""
         counts = np.array([positions], np.uint64)
@@ -94,6 +106,48 @@ class Mixture:
         rows[these] = permuted_each(sizes[these], keys[these], rows[these])
         return sources, rows, laps
 
+    def positions(self, source: int, rows: Ints, stop: int) -> Ints:
+        """The inverse of a call: where these rows of a source come, in every lap up to `stop`."""
+        size, lanes = self._group
+        length, shuffled = int(self.sizes[source]), self.shuffled[source]
+        given = int(self.reach(stop)[source])
+        laps, places = in_laps(rows[: len(rows) * bool(given)], -(-given // length))
+        sizes = np.full(len(laps), length)
+        keys = {tag: each[source].repeat(len(laps)) for tag, each in self._keys.items()}
+        if shuffled and self.blocks:
+            places = lap_rows(size, sizes, keys["blocks"], laps, places, inverse=True)
+        elif shuffled:
+            places = permuted_each(sizes, hashed(keys["mix"], laps), places, inverse=True)
+        reached = (places := laps * length + places) < given
+        counts, turns = divmod(places[reached], size)
+        if shuffled and self.blocks:
+            block_keys = hashed(keys["block"][reached], counts)
+            turns = permuted_each(np.full(len(turns), size), block_keys, turns, inverse=True)
+        units, firsts = np.empty_like(counts), list(self._stages)
+        befores = np.array([before[source] for _, before in self._dealers])
+        stages, within = locate(befores, counts)
+        for stage, these in groups(stages):
+            units[these] = firsts[stage] + self._dealers[stage][0].positions(source, within[these])
+        return units // lanes * (size * lanes) + turns * lanes + units % lanes
+
+    def counts(self, stop: int) -> Ints:
+        """The rows that each source has among the first `stop`."""
+        size, lanes = self._group
+        group, within = divmod(stop, size * lanes)
+        turns, lane = divmod(within, lanes)
+        first, some, after = (self._units(group * lanes + k) for k in (0, lane, lanes))
+        return first * size + (after - first) * turns + some - first
+
+    def reach(self, stop: int) -> Ints:
+        """How far into each source's laps the first `stop` rows can lie: to the end of a group."""
+        return self.counts(stop + -stop % prod(self._group))
+
+    def _units(self, stop: int) -> Ints:
+        firsts = list(self._stages)
+        dealer, before = self._dealers[stage := bisect_right(firsts, stop) - 1]
+        dealer.add_counts(totals := before.copy(), stop - firsts[stage])
+        return totals
+
     def _in_blocks(self, blocks: Blocks, positions: Ints) -> tuple[Ints, Ints, Ints]:
         group, within = divmod(positions, blocks.size * blocks.lanes)
         turns, lanes = divmod(within, blocks.lanes)
@@ -115,10 +169,14 @@ class Mixture:
             counts[these] += before[sources[these]]
         return sources, counts
 
+    @property
+    def _group(self) -> tuple[int, int]:
+        return (self.blocks.size, self.blocks.lanes) if self.blocks else (1, 1)
+
     @cached_property
     def _stages(self) -> Mapping[int, Shares]:
         """By first row or block. A stage waits for a new group, so it changes no earlier row."""
-        size, lanes = (self.blocks.size, self.blocks.lanes) if self.blocks else (1, 1)
+        size, lanes = self._group
         return {-(-first // (size * lanes)) * lanes: each for first, each in self.stages.items()}
 
     @cached_property

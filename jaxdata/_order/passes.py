@@ -5,8 +5,8 @@ from functools import cached_property
 from math import prod
 
 from jaxdata._base.arrays import Ints
-from jaxdata._order.blocks import Blocks, epoch_rows
-from jaxdata._order.permutation import Permutation
+from jaxdata._order.blocks import Blocks, epoch_places, epoch_rows
+from jaxdata._order.permutation import Permutation, in_laps
 from jaxdata._order.ramp import Ramp, Shape
 from jaxdata._order.skips import Skips
 
@@ -109,6 +109,22 @@ class Pass:
         elif self.shuffle:
             rows = Permutation(self.size, "loader", self.seed)(rows, epochs)
         return rows, epochs
+
+    def places_of(self, rows: Ints, stop: int) -> list[tuple[int, int]]:
+        """The inverse of `rows_at`: the steps before `stop` that serve these, and their slots."""
+        end = self.position(stop)
+        laps, places = in_laps(rows, -(-end // max(self.size, 1)))
+        epochs = laps + self.first_epoch
+        if isinstance(self.shuffle, Blocks):
+            places = epoch_places(self.shuffle, self.size, self.seed, epochs, places)
+        elif self.shuffle:
+            places = Permutation(self.size, "loader", self.seed)(places, epochs, inverse=True)
+        found = []
+        for position in sorted((laps * self.size + places).tolist()):
+            step = self.ramp.whole_steps(position)
+            if position < end and self.skips.first_kept(step) == step:
+                found.append((step, position - self.ramp.rows_before(step)))
+        return found
 
     def steps_around(self, steps: range, group: int) -> range:
         """The steps that begin in the same groups as these, if epochs are cut into such groups."""

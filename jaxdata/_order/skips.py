@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from jaxdata._base.arguments import integer
 
@@ -47,7 +48,7 @@ class Skips:
             yield step
             step += 1
 
-    def kept_before(self, step: int, amount_before: Callable[[int], int] = int) -> int:
+    def kept_before(self, step: int, amount_before: Callable[[int], Any] = int) -> Any:
         """An amount that grows with the steps, such as their rows, less the skipped steps' part."""
         skipped = (
             amount_before(min(run.stop, step)) - amount_before(run.start)

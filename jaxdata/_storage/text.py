@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from jaxdata._base.errors import DataError
+from jaxdata._base.progress import reached
 from jaxdata._storage.cache import Cache, Unpacked
 from jaxdata._storage.files import File
 
@@ -91,13 +92,15 @@ class Text:
     def _unzipped(self) -> Iterator[bytes]:
         with self.file.open() as plain:
             try:
-                stream = plain
+                stream = stored = plain
                 if self._compression:
-                    stream = pa.CompressedInputStream(self.file.native(), self._compression)
+                    stored = self.file.native()
+                    stream = pa.CompressedInputStream(stored, self._compression)
                 with stream:
                     while chunk := stream.read(_CHUNK):
                         self.file.check_unchanged()
                         yield chunk
+                        reached(stored.tell() * (self.file.origin is self.file), self.file.size)
             except (OSError, pa.ArrowException) as error:
                 self.file.check_unchanged()
                 if not self._compression or isinstance(error, DataError):

@@ -14,8 +14,10 @@ from jaxdata._base.arrays import Ints, edges_of, groups, locate
 from jaxdata._base.cancelling import side_by_side
 from jaxdata._base.columns import Column, values_of
 from jaxdata._base.merging import merged
+from jaxdata._base.progress import Bar
 from jaxdata._base.reader import Allocate, Fetch, Item, Names, Reader, Request, Schema
 from jaxdata._base.schemas import common_schema
+from jaxdata._base.tracing import Origin
 from jaxdata._formats.arrow.decoding import chunk_of, column_of, kind_of, plain
 from jaxdata._formats.arrow.flat import TokenColumn, flat_rows
 from jaxdata._formats.arrow.segments import Segment, Segments, reading
@@ -34,7 +36,8 @@ class Tables(Records):
 
     def __init__(self, segments: Segments, files: Sequence[File], cache: Cache) -> None:
         opened = [segments(file) for file in files]
-        super().__init__([sum(each.num_rows for each in some) for some in opened])
+        counts = [sum(each.num_rows for each in some) for some in opened]
+        super().__init__([file.path for file in files], counts)
         self._files, self._cache = files, cache
         check_columns([file.path for file in files], [some[0].schema.names for some in opened])
         self._segments = [each for some in opened for each in some if each.num_rows] or opened[0]
@@ -114,13 +117,16 @@ class Tables(Records):
         return [self._columns[number, name] for number in numbers]
 
     def _open_all(self, wanted: list[tuple[int, str]]) -> None:
-        missing = [partial(self._open, *key) for key in wanted if key not in self._columns]
-        side_by_side(missing, min(_MOST_THREADS, pa.cpu_count()))
+        if missing := [key for key in wanted if key not in self._columns]:
+            with Bar("Unpacking", len(missing), "columns") as bar:
+                jobs = [partial(self._open, *key, bar) for key in missing]
+                side_by_side(jobs, min(_MOST_THREADS, pa.cpu_count()))
 
-    def _open(self, number: int, name: str) -> None:
+    def _open(self, number: int, name: str, bar: Bar) -> None:
         segment = self._segments[number]
         file = segment.stored(name, self._cache)
         self._columns[number, name] = StoredColumn(file, segment.schema.field(name))
+        bar.add(1)
 
     def _hold(self, column: StoredColumn) -> None:
         if len(self._columns) > _MOST_HELD:
@@ -181,7 +187,7 @@ def stream_tables(
         for segment in opened:
             rows = _rows_in_turn(segment, columns if fields is None else fields)
             for number, row in enumerate(rows, segment.first_row):
-                yield row, partial(_where, file, number)
+                yield row, Origin.in_file(file.path, number, partial(_where, file, number))
 
 
 def _rows_in_turn(segment: Segment, names: Sequence[str]) -> Iterator[Any]:

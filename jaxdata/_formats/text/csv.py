@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from jaxdata._base.errors import DataError
+from jaxdata._base.progress import Bar
 from jaxdata._base.reader import Item, Names, only
+from jaxdata._base.tracing import Origin
 from jaxdata._base.values import Row
 from jaxdata._formats.records import check_columns, check_selected
 from jaxdata._formats.text.lines import lines
@@ -167,8 +169,9 @@ class Sheets:
     def __call__(self, epoch: int, fields: Names) -> Iterator[Item]:
         for sheet, columns in self._found or self.survey():
             check_selected(sheet.text.path, fields, list(columns))
-            for start, _, cells in islice(sheet.records(), 1, None):
-                yield only(fields, _row(columns, cells)), partial(sheet.text.where, start)
+            for number, (start, _, cells) in enumerate(islice(sheet.records(), 1, None)):
+                origin = Origin.in_file(sheet.text.path, number, partial(sheet.text.where, start))
+                yield only(fields, _row(columns, cells)), origin
 
     def survey(
         self, offsets: "list[array[int]] | None" = None
@@ -180,27 +183,29 @@ class Sheets:
         check_columns([text.path for text in self._texts], [[n for _, n in each] for each in named])
         kinds = {name: list(_COLUMNS) for _, name in named[0]}
         filled = set()
-        for sheet in sheets:
-            starts, end = array("q"), 0
-            for records in _groups(islice(sheet.records(), 1, None)):
+        with Bar("Indexing", None, "bytes") as bar:
+            for sheet in sheets:
+                starts, end = array("q"), 0
+                for records in _groups(islice(sheet.records(), 1, None)):
+                    if offsets is not None:
+                        starts.extend(start for start, _, _ in records)
+                        end = records[-1][1]
+                    bar.add(records[-1][1] - records[0][0])
+                    columns = zip(*(cells for _, _, cells in records), strict=True)
+                    for k, (name, cells) in enumerate(zip(sheet.header, columns, strict=True)):
+                        if k and not name and any(cells):
+                            raise sheet.text.error(
+                                sheet.text.start,
+                                f"the header has no name for column {k + 1}. Name it, and remove"
+                                " any lines above the header.",
+                            )
+                        if (name or not k) and kinds[name] and any(cells):
+                            filled.add(name)
+                            joined = "\0".join(cells) + "\0"
+                            kinds[name] = [t for t in kinds[name] if _COLUMNS[t].fullmatch(joined)]
                 if offsets is not None:
-                    starts.extend(start for start, _, _ in records)
-                    end = records[-1][1]
-                columns = zip(*(cells for _, _, cells in records), strict=True)
-                for k, (name, cells) in enumerate(zip(sheet.header, columns, strict=True)):
-                    if k and not name and any(cells):
-                        raise sheet.text.error(
-                            sheet.text.start,
-                            f"the header has no name for column {k + 1}. Name it, and remove any"
-                            " lines above the header.",
-                        )
-                    if (name or not k) and kinds[name] and any(cells):
-                        filled.add(name)
-                        joined = "\0".join(cells) + "\0"
-                        kinds[name] = [t for t in kinds[name] if _COLUMNS[t].fullmatch(joined)]
-            if offsets is not None:
-                starts.append(end)
-                offsets.append(starts)
+                    starts.append(end)
+                    offsets.append(starts)
         types = {name: each[0] if each and name in filled else str for name, each in kinds.items()}
         self._found = [
             (sheet, {name: (k, types[name]) for k, name in each})
@@ -235,7 +240,12 @@ def _parse(sheet: _Sheet, columns: dict[str, tuple[int, Convert]], record: bytes
 
 def open_sheets(delimiter: str, texts: Sequence[Text], cache: Cache) -> TextRecords:
     offsets: list[array[int]] = []
-    found = Sheets(delimiter, [text.mappable(cache) for text in texts]).survey(offsets)
+    with Bar("Unpacking", sum(text.file.size for text in texts), "B") as bar:
+        mappable = []
+        for text in texts:
+            mappable.append(text.mappable(cache))
+            bar.add(text.file.size)
+    found = Sheets(delimiter, mappable).survey(offsets)
     parts = (
         Part(sheet.text, [np.frombuffer(offsets.pop(0), np.int64)], partial(_parse, sheet, columns))
         for sheet, columns in found

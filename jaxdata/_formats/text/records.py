@@ -4,12 +4,14 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 
 from jaxdata._base.arrays import Ints, edges_of, locate, spread
+from jaxdata._base.progress import Bar
 from jaxdata._base.reader import Allocate, Fetch, Item, Names, Request, Schema, only
+from jaxdata._base.tracing import Origin
 from jaxdata._base.values import Row
 from jaxdata._formats.records import SAMPLES, Records
 from jaxdata._storage.cache import Cache
@@ -80,7 +82,7 @@ class TextRecords(Records):
             self._texts.append(part.text)
             self._parsers.append(part.parse)
             counts.append((len(offsets) - before) // 8 - 1)
-        super().__init__(counts)
+        super().__init__([text.path for text in self._texts], counts)
         self._files = [text.file for text in self._texts]
         self._offsets = np.frombuffer(offsets, np.int64)
         self.schema = schema
@@ -127,11 +129,14 @@ class TextRecords(Records):
 
 
 def open_texts(syntax: Syntax, texts: Sequence[Text], cache: Cache) -> TextRecords:
-    def part(text: Text) -> Part:
-        blocks, parse = syntax(text)
-        return Part(text, _offsets(blocks), parse)
+    def parts() -> Iterator[Part]:
+        for given in texts:
+            blocks, parse = syntax(text := given.mappable(cache))
+            yield Part(text, _offsets(blocks), parse)
+            bar.add(given.file.size)
 
-    records = TextRecords(part(text.mappable(cache)) for text in texts)
+    with Bar("Indexing", sum(text.file.size for text in texts), "B") as bar:
+        records = TextRecords(parts())
     records.check_ends()
     return records
 
@@ -148,8 +153,9 @@ def stream_texts(
     syntax: Syntax, texts: Sequence[Text], epoch: int, fields: Names
 ) -> Iterator[Item]:
     for text in texts:
-        blocks, parse = syntax(text)
+        (blocks, parse), numbers = syntax(text), count()
         for block in blocks:
             for a, b in pairwise([*block.starts.tolist(), len(block.data)]):
                 row = parsed(text, parse, block.data[a:b], block.offset + a)
-                yield only(fields, row), partial(text.where, block.offset + a)
+                where = partial(text.where, block.offset + a)
+                yield only(fields, row), Origin.in_file(text.path, next(numbers), where)

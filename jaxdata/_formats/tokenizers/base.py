@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,14 @@ class Tokenizer(ABC):
 
     def decode(self, ids: Sequence[int]) -> str:
         raise NotImplementedError
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        """An id that the tokenizer lacks shows as its number."""
+        size = (self.vocabulary and self.vocabulary.size) or 0
+        return "".join(
+            self.decode(list(run)) if known else "".join(f"<{number}>" for number in run)
+            for known, run in groupby(ids, lambda number: 0 <= number < size)
+        )
 
     def pieces(self) -> Iterable[tuple[int, str]] | None:
         """Each id and what it stands for, if that is known."""

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,9 @@ from jaxdata._formats.tokenizers.others import (
     Transformers,
     config_of,
 )
+from jaxdata._formats.tokens.opening import Listed
 from jaxdata._formats.tokens.shard import open_file
+from jaxdata._storage.paths import is_file
 
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
 _LARGEST = 2**28
@@ -52,6 +54,20 @@ def tokenizer_for(given: Any) -> Tokenizer:
         " vocabulary, a Hugging Face name, a tiktoken or transformers object, or a function, not"
         f" {given!r:.60}."
     )
+
+
+def tokenizer_of(shards: Sequence[Listed]) -> Tokenizer | None:
+    """Only from the copy beside a manifest: a name in a file is no reason to ask the Hub."""
+    for each in shards:
+        if each.vocabulary and each.vocabulary.file:
+            folder = os.path.dirname(each.manifest_path)
+            path = os.path.join(folder, os.path.basename(each.vocabulary.file))
+            with each.access.entered():
+                data = read_small(path) if is_file(path) else None
+            return None if data is None else _of_file(path, data, lambda name: None, guess=True)
+        if each.vocabulary and each.vocabulary.name == "bytes":
+            return Bytes()
+    return None
 
 
 def is_file_name(name: str) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxdata._base.arrays import Ints
 from jaxdata._base.errors import DataError
+from jaxdata._base.progress import Bar
 from jaxdata._formats.tokens.shard import IndexLayout, Options, Shard, check_size, made_index
 from jaxdata._storage.derived import derived
 from jaxdata._storage.files import File
@@ -120,13 +121,14 @@ def by_separator(file: File, at: int, dtype: np.dtype[Any], options: Options) ->
 
 def _scan(file: File, at: int, dtype: np.dtype[Any], token: int, after: bool) -> Ints:
     ends, count = array("q"), 0
-    with file.open() as stream:
+    with file.open() as stream, Bar("Indexing", file.size - at, "B") as bar:
         stream.seek(at)
         while data := stream.read(_BYTES_AT_ONCE):
             tokens = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
             cuts = count + np.flatnonzero(tokens == token) + after
             ends.frombytes(cuts[cuts > 0].tobytes())
             count += len(tokens)
+            bar.add(len(data))
     if count > (ends[-1] if ends else 0):
         ends.append(count)
     return np.frombuffer(ends, np.int64)
