@@ -1,16 +1,22 @@
 """The examples in the README and the docs, the notebooks and the demo all run."""
 
 import doctest
+import os
 import re
+import runpy
 import shlex
+import subprocess
+import sys
 
 import pytest
 
+import jaxdata as jd
 from jaxdata._front.cli import main
-from tests import processes
+from tests import oracle, processes
 from tests.oracle import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ONE_DEVICE = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 BLOCK = re.compile(r"^```(python|pycon|console)\n(.*?)^```", re.S | re.M)
 
@@ -26,7 +32,7 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
         if kind == "python":
             exec(code, names)
         elif kind == "console":
-            for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", code, re.M):
+            for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$).*\n)*)", code, re.M):
                 assert main(shlex.split(command)[1:]) == 0
                 assert doctest.OutputChecker().check_output(shown, capsys.readouterr().out, FLAGS)
         else:
@@ -37,18 +43,66 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", page.read_text())):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target in re.findall(r"\]\((?!http)([^)]+)", BLOCK.sub("", page.read_text())):
+            name, _, anchor = target.partition("#")
+            path = page.parent / name if name else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles]
+                assert anchor.removesuffix("-1") in anchors, (page.name, target)
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    written = runpy.run_path(str(ROOT / "docs/make_api.py"))["reference"]()
+    assert (ROOT / "docs/api.md").read_text() == written, "run python docs/make_api.py"
+
+
+def test_the_recipes(tmp_path, hub_file):
+    for name in "web", "code":
+        jd.write(tmp_path / name / "part_0", [range(300)] * 2000)
+    oracle.write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "Hi", "completion": "Hello"}])
+    recipes = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)
+    assert len(recipes) == 5 and jd.rows_before(50_000, {0: 64, 1000: 256}) == 12_608_000
+    for recipe in recipes:
+        if model := re.search('chat = "(.*)"', recipe):
+            hub_file(model[1], "tokenizer.json")
+        (tmp_path / "run.toml").write_text(recipe)
+        assert jd.from_config(tmp_path / "run.toml", sharding=jd.Host())[0]["loss_mask"].any()
 
 
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
 def test_notebooks(notebook, tmp_path):
     code = """
         import sys, nbclient, nbformat
-        notebook = nbclient.execute(nbformat.read(sys.argv[1], 4), timeout=120)
-        print(sum(bool(cell.get("outputs")) for cell in notebook.cells))
+        notebook = nbformat.read(sys.argv[1], 4)
+        stored = [bool(cell.get("outputs")) for cell in notebook.cells]
+        nbclient.execute(notebook, timeout=150)
+        print(any(stored) and stored == [bool(cell.get("outputs")) for cell in notebook.cells])
     """
-    assert int(processes.run(code, notebook, cwd=tmp_path)) > 0
+    assert processes.run(code, notebook, cwd=tmp_path, env=ONE_DEVICE) == "True\n"
+
+
+def example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return processes.finish(subprocess.Popen(command, text=True, env=ONE_DEVICE, **pipes))[0]
+
+
+def test_pretraining_carries_on_with_more_processes(tmp_path):
+    outputs = [
+        example("pretrain.py", "--checkpoints", tmp_path, "--local", count, "--steps", 4 * count)
+        for count in (1, 2)
+    ]
+    assert "2 processes, 4 devices" in outputs[1]
+    steps, losses = zip(*re.findall(r"step (\d+): loss (\d+\.\d+)", "".join(outputs)), strict=True)
+    assert steps == tuple("01234567") and float(losses[4]) < float(losses[2]) < float(losses[0])
+
+
+def test_fine_tuning():
+    output = example("finetune_chat.py", "--epochs", 1)
+    before, after = map(float, re.findall(r"held-out loss \w+: (\S+)", output))
+    assert after < before / 2 and "assistant: ⟧It is" in output
 
 
 def test_the_demo():

@@ -92,10 +92,13 @@ def mix(
         blocks=blocks,
     )
     inputs = tuple(source._recipe for source in sources.values())
+    text = str(dict(weights)) if len(weights) <= 3 else "..."
     recipe = Recipe(
         "mix",
         (order.seed, *(astuple(blocks) if blocks else [bool(shuffle)])),
-        "",
+        f", {text}{', after_rows=...' * (len(stages) > 1)}, seed={order.seed}"
+        + f", shuffle={shuffle}" * (shuffle is not True)
+        + f", length={length}" * (length is not None),
         inputs,
         mixture=order,
     )

@@ -132,7 +132,8 @@ class Recipe:
                 names = step.mixture.names if step.mixture else step.arguments
                 parts = [f"{name!r}: {p}" for name, p in zip(names, parts, strict=False)]
             listed = ", ".join(parts + ["..."] * (len(step.inputs) > depth))
-            first = f"concat([{listed}])" if step.name == "concat" else f"{step.name}({{{listed}}})"
+            listed = f"[{listed}]" if step.name == "concat" else f"{{{listed}}}"
+            first = f"{step.name}({listed}{step.text})"
         return first + "".join(reversed(calls))
 
 

@@ -27,6 +27,13 @@ class DevicePlacement:
         self._given = _resolve(sharding)
         self._shardings: dict[Path, Sharding | None] = {}
 
+    @property
+    def text(self) -> str:
+        given = self._given
+        if isinstance(given, NamedSharding):
+            given = f"{given.spec} over {dict(given.mesh.shape)}"
+        return "" if given is None else f", sharding={given!s:.200}"
+
     def for_layout(self, layout: Schema) -> "DevicePlacement":
         placement = copy.copy(self)
         placement._shardings = by_field = _by_field(self._given, layout, ())

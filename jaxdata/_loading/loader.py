@@ -132,7 +132,8 @@ class Loader:
         return (
             f"Loader({self._data._recipe}, batch_size={self._strategy or order.ramp},"
             f" shuffle={order.shuffle}, seed={order.seed}, epochs={order.epochs},"
-            f" last={order.last!r}){f'.epoch({order.first_epoch})' * (order.first_epoch > 0)}"
+            f" last={order.last!r}{self._batches.placement.text})"
+            f"{f'.epoch({order.first_epoch})' * (order.first_epoch > 0)}"
             f"{''.join(skipped[:3])}{'...' * (len(skipped) > 3)}"
         )
 

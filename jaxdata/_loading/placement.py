@@ -36,6 +36,10 @@ class UnevenBatchError(ValueError):
 
 
 class Placement(Protocol):
+    @property
+    def text(self) -> str:
+        """Its part of a loader's repr."""
+
     def for_layout(self, layout: Schema) -> "Placement":
         """The same placement, once it is known which fields the batches have."""
 
@@ -69,6 +73,10 @@ class Host:
 @dataclass(frozen=True)
 class HostPlacement:
     host: Host
+
+    @property
+    def text(self) -> str:
+        return f", sharding={self.host}"
 
     def for_layout(self, layout: Schema) -> Placement:
         return self

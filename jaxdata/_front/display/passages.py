@@ -13,7 +13,6 @@ from jaxdata._base.values import Row, numbers
 from jaxdata._formats.tokenizers.base import Tokenizer
 
 _TOKENS = "inputs", "tokens", "input_ids"
-_MOST_ITEMS = 12
 
 
 @dataclass(frozen=True)
@@ -91,13 +90,13 @@ def _runs(tokens: Array, learned: Array, tokenizer: Tokenizer | None) -> list[tu
     return runs
 
 
-def brief(value: Any) -> str:
+def brief(value: Any, most: int = 12) -> str:
     """Text in full, and just the start of a long array or list."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{name}: {brief(each)}" for name, each in value.items()) + "}"
+        return "{" + ", ".join(f"{name}: {brief(each, most)}" for name, each in value.items()) + "}"
     if isinstance(value, np.ndarray) and value.ndim > 1:
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-        more = [f"… {len(value):,} in all"] * (len(value) > _MOST_ITEMS)
-        return f"[{', '.join([*map(brief, value[:_MOST_ITEMS]), *more])}]"
+        more = [f"… {len(value):,} in all"] * (len(value) > most)
+        return f"[{', '.join([*(brief(each, most) for each in value[:most]), *more])}]"
     return str(value)

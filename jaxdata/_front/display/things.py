@@ -61,7 +61,7 @@ def _first_rows(data: Dataset) -> Markup:
     most = _MOST_CHARACTERS * 2 // min(max(len(names), 2), 6)
 
     def cell(value: Any) -> Markup:
-        return tag("span", clipped(brief(value), most).replace("\n", "↵"), style=MONO)
+        return tag("span", clipped(brief(value, most // 12), most).replace("\n", "↵"), style=MONO)
 
     head, more = names[:_MOST_FIELDS], len(names) - _MOST_FIELDS
     cells = [[k, *(cell(row.get(name, "")) for name in head)] for k, row in enumerate(rows)]

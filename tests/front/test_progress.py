@@ -1,0 +1,50 @@
+"""Bars show on a terminal, and never in a log."""
+
+import gzip
+import io
+import os
+import pty
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tqdm import tqdm
+
+import jaxdata as jd
+from tests import processes
+
+CODE = """
+    import threading, jaxdata as jd
+    from jaxdata._base import progress
+    from jaxdata._front.cli import main
+    progress._DELAY = -1
+    jd.load("t.jsonl.gz").filter(bool).tokenize("bytes").pack(8).save("saved")
+    jd.load("t.parquet").read()
+    main(["verify", "s"])
+    assert threading.active_count() == 1
+"""
+
+
+def test_long_passes_show_a_bar_only_on_a_terminal(tmp_path):
+    (tmp_path / "t.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}\n' * 50))
+    pq.write_table(pa.table({"x": [1]}), tmp_path / "t.parquet")
+    jd.write(tmp_path / "s", [[1]])
+    screen, terminal = pty.openpty()
+    size = {"TQDM_NCOLS": "80", "TQDM_NROWS": "20"}
+    processes.run(CODE, cwd=tmp_path, stderr=terminal, env=os.environ | size)
+    os.write(terminal, b"end")
+    shown = b""
+    while not shown.endswith(b"end"):
+        shown += os.read(screen, 2**16)
+    for descriptor in screen, terminal:
+        os.close(descriptor)
+    for name in "Indexing", "Filtering", "Measuring", "Packing", "Saving", "Unpacking", "Verifying":
+        assert f"{name}: ".encode() in shown
+    assert processes.finish(processes.start(CODE, cwd=tmp_path))[1] == ""
+
+
+def test_tqdm_takes_any_loader(counted, monkeypatch):
+    monkeypatch.setattr(tqdm, "monitor_interval", 0)
+    stream = jd.stream(lambda: iter(counted(10)))
+    for data, shown in (counted(10), "3/3"), (stream, "3it"):
+        assert len(list(tqdm(jd.Loader(data, 4), file=(out := io.StringIO())))) == 3
+        assert shown in out.getvalue()
