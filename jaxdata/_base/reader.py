@@ -1,5 +1,6 @@
 """The protocol behind every dataset: a batched read."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -123,6 +124,10 @@ class Reader(ABC):
 
         return Origin(lambda: where(row), trace)
 
+    def narrowed(self, fields: tuple[str, ...]) -> "Reader":
+        """The same, without the sides of a zip that these fields leave out, which traces skip."""
+        return self
+
     def fill(self, rows: Ints) -> Ints | None:
         """For training rows, if that takes no reading: their tokens, cells and stored bytes."""
         return None
@@ -146,6 +151,11 @@ class Reader(ABC):
     def tape(self) -> Tape | None:
         """The documents as a tape, if their offsets are stored and need no pass to find."""
         return None
+
+
+def altered(reader: Reader, **attributes: Any) -> Reader:
+    vars(twin := copy.copy(reader)).update(attributes)
+    return twin
 
 
 class Root(Reader):

@@ -408,7 +408,8 @@ class Dataset:
         if not fields:
             known = ", ".join(self._reader.schema or ["them"])
             raise ValueError(f"{text[1:]} leaves no fields. Keep at least one of {known}.")
-        reader = Slice(self._reader, range(len(self._reader)), fields)
+        source = self._reader.narrowed(fields) if self._recipe.has("zip") else self._reader
+        reader = Slice(source, range(len(source)), fields)
         return self._then(reader, "select", tuple(sorted(fields)), text)
 
     def _then(self, reader: Reader, name: str, arguments: tuple[Any, ...], text: str) -> "Dataset":

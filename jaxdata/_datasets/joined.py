@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._base.arrays import Ints, edges_of, groups, locate
 from jaxdata._base.merging import merged
-from jaxdata._base.reader import Fetch, Field, Reader, Request, Schema
+from jaxdata._base.reader import Fetch, Field, Reader, Request, Schema, altered
 from jaxdata._base.schemas import joint_schema
 from jaxdata._base.spans import Spans
 from jaxdata._base.tokens import Runs, interleaved, separately
@@ -81,6 +81,9 @@ class Joined(Reader):
     def holders(self, sought: Sought, stop: int) -> Ints:
         firsts = zip(self._parts, self._edges.tolist(), strict=False)
         return np.concatenate([k + part.holders(sought, max(stop - k, 0)) for part, k in firsts])
+
+    def narrowed(self, fields: tuple[str, ...]) -> Reader:
+        return altered(self, _parts=[part.narrowed(fields) for part in self._parts])
 
     def fill(self, rows: Ints) -> Ints | None:
         return fill_in(self._parts, *locate(self._edges, rows))

@@ -10,8 +10,8 @@ import numpy as np
 from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.columns import Chunk, values_of
 from jaxdata._base.errors import DataError
-from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, RowForRow, only
-from jaxdata._base.tracing import Parts, Sought, Traced
+from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, RowForRow, altered, only
+from jaxdata._base.tracing import WHOLE, Parts, Sought, Traced
 from jaxdata._base.values import Row
 from jaxdata._datasets.functions import Function, mapped_columns, mapped_row
 from jaxdata._datasets.tokenizing import Encoding
@@ -101,10 +101,7 @@ class Renamed(RowForRow):
             self.schema = self._renamed(source.schema, None)
 
     def prepare(self, request: Request) -> Fetch:
-        wanted = request.fields
-        if wanted is not None:
-            olds = [old for old, new in self._names.items() if new in wanted]
-            wanted = (*olds, *(name for name in wanted if name not in self._names))
+        wanted = request.fields and self._old_names(request.fields)
         fetch_source = self._source.prepare(replace(request, fields=wanted))
 
         def fetch(i: int, j: int, allocate: Allocate) -> Chunk:
@@ -118,6 +115,13 @@ class Renamed(RowForRow):
     def documents(self, tokens: str, mask: str | None) -> Reader | None:
         old = {new: old for old, new in self._names.items()}
         return self._source.documents(old.get(tokens, tokens), mask and old.get(mask, mask))
+
+    def narrowed(self, fields: tuple[str, ...]) -> Reader:
+        return altered(self, _source=self._source.narrowed(self._old_names(fields)))
+
+    def _old_names(self, fields: tuple[str, ...]) -> tuple[str, ...]:
+        olds = [old for old, new in self._names.items() if new in fields]
+        return *olds, *(name for name in fields if name not in self._names)
 
     def _renamed(self, fields: Mapping[str, Any], row: int | None) -> dict[str, Any]:
         out = {}
@@ -151,6 +155,9 @@ class Numbered(RowForRow):
 
     def documents(self, tokens: str, mask: str | None) -> Reader | None:
         return None if self._field in (tokens, mask) else self._source.documents(tokens, mask)
+
+    def narrowed(self, fields: tuple[str, ...]) -> Reader:
+        return altered(self, _source=self._source.narrowed(fields))
 
 
 def with_numbers(
@@ -193,12 +200,21 @@ class Zipped(RowForRow):
         return ", and ".join(dict.fromkeys(part.where(row) for part in self._parts.values()))
 
     def trace(self, parts: Parts) -> Traced:
+        if len(self._parts) > 1:  # Which tokens of which side a function took is unknown.
+            whole = np.full_like(parts.start, WHOLE)
+            parts = replace(parts, start=whole, stop=whole)
         sides = zip(*(side.trace(parts) for side in self._parts.values()), strict=True)
         return [[span for spans in row for span in spans] for row in sides]
 
     def holders(self, sought: Sought, stop: int) -> Ints:
         return np.unique(np.concatenate([p.holders(sought, stop) for p in self._parts.values()]))
 
+    def narrowed(self, fields: tuple[str, ...]) -> Reader:
+        kept = {name: part for name, part in self._parts.items() if name in fields}
+        return Zipped(kept) if kept else self
+
     def fill(self, rows: Ints) -> Ints | None:
-        known = [each for p in self._parts.values() if (each := p.fill(rows)) is not None]
-        return np.sum(known, axis=0) if known else None
+        fills = [(part.fill(rows), part.schema or ()) for part in self._parts.values()]
+        known = [fill for fill, _ in fills if fill is not None]
+        partial_count = any(fill is None and "inputs" in names for fill, names in fills)
+        return np.sum(known, axis=0) if known and not partial_count else None

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxdata._base.arrays import Ints, edges_of
-from jaxdata._base.reader import Fetch, Field, Reader, Request, Schema, only
+from jaxdata._base.reader import Fetch, Field, Reader, Request, Schema, altered, only
 from jaxdata._base.tracing import Parts, Sought, Traced
 from jaxdata._datasets.fusing import fused
 from jaxdata._datasets.joined import Joined, fill_in, from_parts, traced_in
@@ -65,6 +65,9 @@ class Mixed(Reader):
             found.append(self._order.positions(source, rows, stop) if len(rows) else rows)
         positions = np.concatenate(found)
         return positions[positions < stop]
+
+    def narrowed(self, fields: tuple[str, ...]) -> Reader:
+        return altered(self, _parts=[part.narrowed(fields) for part in self._parts])
 
     def fill(self, rows: Ints) -> Ints | None:
         return fill_in(self._parts, *self._order(rows)[:2])

@@ -109,8 +109,9 @@ class Recipe:
 
     def tokenizer(self) -> Tokenizer | None:
         """The one that made its ids, if there is just one and it is at hand."""
-        steps = [step for step in self.steps() if step.decoder and step.vocabulary]
-        if len({step.vocabulary.sha256 for step in steps if step.vocabulary}) > 1:
+        steps = [step for step in self.steps() if step.decoder]
+        known = {step.vocabulary and step.vocabulary.sha256 for step in steps}
+        if len(known) > 1 or None in known:
             return None
         found = (step.decoder() if callable(step.decoder) else step.decoder for step in steps)
         return next(filter(None, found), None)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from jaxdata._base.arrays import Array, Ints
-from jaxdata._base.reader import Fetch, Names, Reader, Request, Tape, only
+from jaxdata._base.reader import Fetch, Names, Reader, Request, Tape, altered, only
 from jaxdata._base.spans import Spans
 from jaxdata._base.tokens import Runs
 from jaxdata._base.tracing import Parts, Sought, Traced
@@ -36,6 +36,9 @@ class View(Reader):
 
     def holders(self, sought: Sought, stop: int) -> Ints:
         raise NotImplementedError  # A plain view is only ever made to read from.
+
+    def narrowed(self, fields: tuple[str, ...]) -> Reader:
+        return altered(self, source=self.source.narrowed(fields))
 
     def fill(self, rows: Ints) -> Ints | None:
         return self.source.fill(self.source_rows(rows))

@@ -1,5 +1,6 @@
 """`plan`, `show`, `find` and `bench`: what a config file's loader would do."""
 
+import os
 import time
 import warnings
 from collections.abc import Sequence
@@ -44,6 +45,8 @@ def show(config: str, step: int, rows: Sequence[int] | None, tokenizer: str | No
 
 
 def find(config: str, path: str, document: int, stop: int | None) -> Result:
+    beside = os.path.join(os.path.dirname(os.path.expanduser(config)), path)
+    path = beside if os.path.isfile(beside) else path
     places = from_config(config, sharding=Host()).find(path, document, stop=stop)
     text = "\n".join(f"step {step}, row {row}" for step, row in places)
     return [{"step": step, "row": row} for step, row in places], text or "No step holds it."

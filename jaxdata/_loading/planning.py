@@ -12,7 +12,7 @@ from jaxdata._base.arrays import Ints, edges_of, locate, spread
 from jaxdata._base.drawing import drawn
 from jaxdata._datasets.recipe import Recipe
 from jaxdata._loading.assembly import IndexedBatches
-from jaxdata._order.passes import Pass, is_endless
+from jaxdata._order.passes import MOST_FINITE, MOST_ROWS, Pass, is_endless
 from jaxdata._order.permutation import Permutation
 
 _MANY_REPEATS = 4
@@ -27,7 +27,7 @@ class SourcePlan:
         name: Its name in a mixture, its prefix in a blend, or None for data that is neither.
         rows: The rows served from it.
         share: Its share of all the rows served, from 0 to 1.
-        size: The distinct rows that the pass can draw from it, or None if it is endless.
+        size: The distinct rows that the pass can draw from it, or None if it is or holds a mixture.
         repeats: `rows` over `size`: how many times each of those is served, on average.
     """
 
@@ -79,6 +79,7 @@ class Plan:
             "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
             for name, *cells in table
         ]
+        lines += ["", self._note()] * bool(self._note())
         return "\n".join(lines + [f"\nWarning: {each}" for each in self.warnings])
 
     def _repr_html_(self) -> str:
@@ -97,6 +98,12 @@ class Plan:
             "delivered by a host": _size(self.bytes_per_host),
         }
         return {name: value for name, value in facts.items() if isinstance(value, str)}
+
+    def _note(self) -> str:
+        hidden = any(each.size is None for each in self.sources)
+        return (
+            "A dash stands for a mixture within. Plan that by itself to see its repeats." * hidden
+        )
 
     def _table(self) -> list[list[str]]:
         return [["source", "rows", "share", "size", "repeats"]] + [
@@ -117,6 +124,7 @@ def _size(count: int) -> str:
 
 def make_plan(batches: IndexedBatches, recipe: Recipe, steps: int | None) -> Plan:
     order = batches.order
+    batches.check_from(0)
     names, sizes, counts = _sources(order, recipe)
     if steps is not None:
         stop = integer("steps", steps, most=order.num_steps)
@@ -169,8 +177,11 @@ def make_plan(batches: IndexedBatches, recipe: Recipe, steps: int | None) -> Pla
 
 def epoch_rows(order: Pass, recipe: Recipe) -> int:
     """An endless mixture has no epochs, but its sources have so many rows."""
-    sizes = _sources(order, recipe)[1] if is_endless(order.size) else [order.size]
-    return max(sum(size or 0 for size in sizes), 1)
+    if not is_endless(order.size) or (found := recipe.sources()) is None:
+        return min(max(order.size, 1), _MOST_MEASURED if is_endless(order.size) else MOST_ROWS)
+    mixture = found[0]
+    sizes = mixture.sizes[mixture.counts(MOST_FINITE) > 0].tolist()
+    return sum(_MOST_MEASURED if is_endless(size) else size for size in sizes)
 
 
 def _sources(
@@ -178,8 +189,9 @@ def _sources(
 ) -> tuple[list[str | None], list[int | None], Callable[[int], Ints]]:
     """Their names and sizes, and a function that counts their rows before a position."""
     if not order.size or (found := recipe.sources()) is None:
-        return [None], [None if is_endless(order.size) else order.size], lambda n: np.array([n])
+        return [None], [None if recipe.owns_order else order.size], lambda n: np.array([n])
     mixture, first = found
+    (step,) = (each for each in recipe.steps() if mixture is (each.mixture or each.blend))
     before = mixture.counts(first)
     epoch = mixture.counts(first + order.size) - before
 
@@ -189,7 +201,10 @@ def _sources(
 
     # Each epoch of a finite mixture has the same rows, which may be only some of a source's.
     sizes = np.minimum(mixture.sizes, epoch) if not is_endless(order.size) else mixture.sizes
-    return list(mixture.names), [None if is_endless(n) else n for n in sizes.tolist()], counts
+    known = [
+        None if each.owns_order else int(n) for each, n in zip(step.inputs, sizes, strict=True)
+    ]
+    return list(mixture.names), known, counts
 
 
 def _fill(batches: IndexedBatches, stop: int) -> tuple[int, int, int] | None:

@@ -137,6 +137,13 @@ def test_text_lines_up_with_its_spans_whatever_follows_the_rows(corpus):
         assert texts(documents.pad(8, side="left").select(*fields), "bytes") == ["abc"]
     pair = jd.zip({"a": documents.windows(8), "b": documents[2:].pad(8)})
     assert texts(pair, "bytes") == ["abc", "de", "fgh", "fghi"]
+    masked = jd.Dataset.from_rows([{"tokens": [1, 2, 3], "loss_mask": [0, 0, 0]}] * 2)
+    assert texts(masked.windows(4)) == ["⟦1 2 3⟧", "⟦1⟧"]
+    both = jd.concat([documents.pad(8), documents.pad(8, side="left")]).select("inputs")
+    assert texts(both, "bytes") == texts(both[3:], "bytes") == ["abc"]
+    words = jd.Dataset.from_rows([{"text": "a"}])
+    sides = {"x": words.tokenize("bytes"), "y": words.tokenize(lambda text: [98], eos=None)}
+    assert texts(jd.zip({name: each.pad(2) for name, each in sides.items()})) == ["97 256", "⟦98⟧"]
     cropped = documents.windows(8).map(lambda row: {"inputs": row["inputs"][2:6]})
     assert texts(cropped, "bytes") == ["cdef"]
     assert texts(documents.pack(12).select("targets"))[0].startswith("targets: [98, 99, 0, 101")

@@ -78,6 +78,16 @@ def test_epochs_of_a_short_mixture_repeat_its_few_rows(counted):
         assert jd.Loader(data, 5, epochs=None).plan(100).sources[0].size == 10
 
 
+def test_a_mixture_within_claims_no_repeats(counted, numbered):
+    inner = jd.mix({"a": counted(1000), "b": counted(1)}, {"a": 1, "b": 1}, seed=0, length=50)
+    outer = jd.mix({"in": inner.drop("source"), "c": counted(50)}, {"in": 1, "c": 1}, seed=0)
+    for data, repeats in (inner[::2], [None]), (outer, [None, 1]):
+        plan = jd.Loader(data, 5).plan()
+        assert [each.repeats for each in plan.sources] == repeats and "by itself" in str(plan)
+    with pytest.raises(ValueError, match="step 1 has 3 rows"):
+        jd.Loader(numbered(9), {0: 2, 1: 3, 2: 2}, epochs=None, sharding=jd.Host(0, 2)).plan(5)
+
+
 def test_a_megatron_blend(tmp_path):
     jd.write(tmp_path / "a", [range(800)])
     jd.write(tmp_path / "b", [range(80)])

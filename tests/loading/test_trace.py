@@ -176,6 +176,21 @@ def test_a_pair_has_the_spans_of_each_side(corpus):
     assert_inverse(loader, [0], None)
 
 
+def test_a_side_that_is_left_out_leaves_no_trace(corpus):
+    a = corpus([[1], [2, 3], [4, 5, 6]])
+    pairs = jd.zip({"x": a.pad(4), "y": a[::-1].pad(4)})
+    wrapped = jd.concat([pairs.enumerate().rename({"y": "z"})[[0, 1, 2]]])
+    mixed = jd.mix({"m": wrapped}, {"m": 1}, seed=0, shuffle=False, length=3)
+    for data in pairs.drop("x"), mixed.select("z", "index"):
+        loader = jd.Loader(data, 3, sharding=HOST)
+        assert [[span.document for span in row] for row in loader.trace(0)] == [[2], [1], [0]]
+        assert loader.find("shard0", 0) == [(0, 2)] and loader.plan().tokens == 6
+    joined = jd.zip({"x": a, "y": a[::-1]}).map(lambda row: {"tokens": row["y"]["tokens"]})
+    assert [s[2:] for s in jd.Loader(joined.windows(2), 1).trace(0)[0]] == [(0, 0, 1), (2, 0, 3)]
+    unknown = jd.zip({"x": a.pad(4), "y": a.map(dict).pad(4)})
+    assert jd.Loader(unknown, 3).plan().tokens is None
+
+
 def test_a_trace_is_of_the_global_batch_and_is_plain_data(numbered):
     rows = numbered(8)
     trace = jd.Loader(rows, 4, sharding=jd.Host(1, 2)).trace(-1)

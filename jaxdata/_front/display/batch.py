@@ -51,7 +51,7 @@ class BatchText:
             for passage in some:
                 lines += [f"  {_label(passage.field, span, span.path)}" for span in passage.spans]
                 text = "".join(f"⟦{run}⟧" if masked else run for run, masked in passage.runs)
-                lines += [f"  │ {line}".rstrip(" ") for line in text.split("\n")]
+                lines += [f"  │ {line}".rstrip(" ") for line in text.split("\n") if text]
         return "\n".join(map(visible, lines))
 
     def _repr_html_(self) -> str:

@@ -24,32 +24,56 @@ class Passage:
     runs: Sequence[tuple[str, bool]]
 
 
+@dataclass(frozen=True)
+class _Side:
+    """One field of tokens. `used` has the cells that aren't padding, if the row tells."""
+
+    name: str
+    tokens: Array
+    used: Array | None
+    mask: Array
+    # Whether the mask is for each token's target, rather than for itself.
+    shifted: bool
+
+    def passage(self, spans: Sequence[Span], cells: Any, tokenizer: Tokenizer | None) -> Passage:
+        mask = self.mask[cells].tolist()
+        # The first token is no target of its row, whatever the mask, so it goes with the next.
+        pairs = zip(mask[: self.shifted] + mask, self.tokens[cells].tolist(), strict=False)
+        runs: list[tuple[str, bool]] = []
+        for learned, some in groupby(pairs, lambda pair: pair[0]):
+            ids = [token for _, token in some]
+            numbered = " " * bool(runs) + " ".join(map(str, ids))
+            runs.append((tokenizer.text_of(ids) if tokenizer else numbered, not learned))
+        return Passage(self.name, spans, runs)
+
+
 def passages(
     row: Row, spans: Sequence[Span], tokenizer: Tokenizer | None, left: bool
 ) -> list[Passage]:
-    """One for each span, if the row's tokens add up to those. `left` says where padding is."""
+    """One for each span, if the row's tokens add up to those. Padding may be on the `left`."""
     if not (sides := list(_sides(row, ""))):
         text = "\n".join(f"{name}: {brief(value)}" for name, value in row.items())
         return [Passage("", spans, [(text, False)])]
-    found, rest = [], list(spans)
-    for number, (name, tokens, used, learned) in enumerate(sides, 1):
-        room, own = len(tokens) if used is None else int(used.sum()), list[Span]()
-        while len(rest) > len(sides) - number and (not own or 0 < _size(rest[0]) <= room):
+    rest = [span for span in spans if span.start is not None] or list(spans)
+    found = [Passage("", [span], []) for span in spans if span not in rest]
+    one_each = len(rest) == len(sides)
+    for later, side in zip(reversed(range(len(sides))), sides, strict=True):
+        room = len(side.tokens) if side.used is None else int(side.used.sum())
+        own: list[Span] = []
+        while len(rest) > later and not (own and later and (one_each or _size(rest[0]) > room)):
             own.append(rest.pop(0))
             room -= _size(own[-1])
-            if len(spans) == len(sides):
-                break
-        own += rest if number == len(sides) else []
-        sizes = [_size(span) for span in own]
-        start = int(used.argmax()) if used is not None else max(room, 0) * left
-        fits = sum(sizes) <= len(tokens) if used is None else sum(sizes) == used.sum()
-        if fits and own and all(span.start is not None for span in own):
-            for span, size in zip(own, sizes, strict=True):
-                part, start = slice(start, start + size), start + size
-                found.append(Passage(name, [span], _runs(tokens[part], learned[part], tokenizer)))
-        else:
-            kept = slice(None) if used is None else used
-            found.append(Passage(name, own, _runs(tokens[kept], learned[kept], tokenizer)))
+        if room < 0 or (room and side.used is not None) or not own or own[0].start is None:
+            found.append(
+                side.passage(own, slice(None) if side.used is None else side.used, tokenizer)
+            )
+            continue
+        start = room * (left and not side.tokens[:room].any())
+        start = start if side.used is None else int(side.used.argmax())
+        for span in own:
+            found.append(
+                side.passage([span], slice(start, start := start + _size(span)), tokenizer)
+            )
     return found
 
 
@@ -57,8 +81,7 @@ def _size(span: Span) -> int:
     return (span.stop or 0) - (span.start or 0)
 
 
-def _sides(row: Mapping[Any, Any], name: str) -> Iterator[tuple[str, Array, Array | None, Array]]:
-    """Each run of tokens: its name, the cells that aren't padding, and the tokens to learn."""
+def _sides(row: Mapping[Any, Any], name: str) -> Iterator[_Side]:
     key = next((key for key in _TOKENS if key in row), None)
     tokens = numbers(row.get(key))
     if tokens is None or tokens.ndim != 1 or tokens.dtype.kind not in "iu":
@@ -71,23 +94,13 @@ def _sides(row: Mapping[Any, Any], name: str) -> Iterator[tuple[str, Array, Arra
         values = numbers(next((row[each] for each in names if each in row), None))
         return values != 0 if values is not None and values.shape == tokens.shape else None
 
-    learned = flags("loss_mask", "targets_segmentation")
-    if learned is None:
-        learned = np.ones(len(tokens), bool)
-    elif key == "inputs":  # Its mask is for the targets, which are a cell later.
-        learned = np.roll(learned, 1)
-    yield name, tokens, flags("segment_ids", "inputs_segmentation"), learned
-
-
-def _runs(tokens: Array, learned: Array, tokenizer: Tokenizer | None) -> list[tuple[str, bool]]:
-    # A span's first token is no target of its row, whatever the mask, so it goes with the next.
-    masked = [*~learned[1:2], *~learned[1:]] or [False] * len(tokens)
-    runs: list[tuple[str, bool]] = []
-    for is_masked, some in groupby(zip(masked, tokens.tolist(), strict=True), lambda pair: pair[0]):
-        ids = [token for _, token in some]
-        text = tokenizer.text_of(ids) if tokenizer else " " * bool(runs) + " ".join(map(str, ids))
-        runs.append((text, bool(is_masked)))
-    return runs
+    used, mask = (
+        flags("segment_ids", "inputs_segmentation"),
+        flags("loss_mask", "targets_segmentation"),
+    )
+    yield _Side(
+        name, tokens, used, np.ones(len(tokens), bool) if mask is None else mask, key == "inputs"
+    )
 
 
 def brief(value: Any, most: int = 12) -> str:

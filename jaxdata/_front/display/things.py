@@ -35,8 +35,13 @@ def _trace(trace: Trace) -> str:
 
 @drawn.register
 def _dataset(data: Dataset) -> str:
+    title = "Endless dataset" if data._endless else f"Dataset of {_count(len(data), 'row')}"
     parts = [_or_error(part, data) for part in (_first_rows, _sizes, _shares)] if data else []
-    return card(f"Dataset of {data._size_text} rows", data._recipe, *parts)
+    return card(title, data._recipe, *parts)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _or_error(part: Callable[[Any], Markup], thing: Any) -> Markup:
@@ -101,9 +106,9 @@ def _shares(data: Dataset) -> Markup:
 
 @drawn.register
 def _loader(loader: Loader) -> str:
-    size = "Loader, sequential" if loader._batches.sequential else "Loader, endless"
+    size = "Sequential loader" if loader._batches.sequential else "Endless loader"
     with suppress(TypeError):
-        size = f"Loader of {len(loader):,} steps"
+        size = f"Loader of {_count(len(loader), 'step')}"
     # Only reading can tell the shapes of a sequential loader's batches.
     known = loader and not loader._batches.sequential
     return card(size, repr(loader), *[_or_error(_first_batch, loader)] * bool(known))
@@ -166,6 +171,7 @@ def _plan(plan: Plan) -> str:
         "",
         table([], plan._facts().items()),
         table(head, rows, numbers=True) + (note(f"and {more:,} smaller sources") if more else ""),
+        note(plan._note()) if plan._note() else Markup(),
         plots.shares("step", [name for name, *_ in sources], plan._history),
         *(_warning(clipped(each, 400)) for each in plan.warnings[:_MOST_LINES]),
     )
