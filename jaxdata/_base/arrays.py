@@ -1,10 +1,11 @@
 """Vectorised steps over ragged and integer arrays."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Ints = NDArray[np.int64]
@@ -25,19 +26,37 @@ def expand(firsts: Ints | int, counts: Ints) -> Ints:
 
 def locate(edges: Ints, places: Ints) -> tuple[Ints, Ints]:
     """The run that holds each place, never an empty one, and the place within that run."""
-    runs = edges.searchsorted(places, "right") - 1
-    return runs, places - edges[runs]
+    if len(edges) == 2 and len(places) and edges[0] <= places.min() and places.max() < edges[1]:
+        return np.zeros_like(places), places - edges[0]
+    if len(edges) > 2**14 and places.size > 2**10:  # In order, they miss the cache far less.
+        runs, order = np.empty_like(places), places.argsort()
+        runs[order] = edges.searchsorted(places.take(order), "right") - 1
+    else:
+        runs = edges.searchsorted(places, "right") - 1
+    return runs, places - edges.take(runs)
 
 
 def touched(edges: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     """The first run that each non-empty range touches, and the run after its last."""
-    return locate(edges, starts)[0], edges.searchsorted(stops, "left")
+    return (first := locate(edges, starts)[0]), _after(edges, first, stops)
+
+
+def _after(edges: Ints, first: Ints, stops: Ints) -> Ints:
+    # A search costs as much as dozens of other steps, and most ranges end soon after they begin.
+    after, longer = first + 1, np.arange(len(first))
+    for _ in range(8):
+        longer = longer[edges.take(after.take(longer)) < stops.take(longer)]
+        after[longer] += 1
+    after[longer] = edges.searchsorted(stops[longer], "left")
+    return after
 
 
 def cut_at(edges: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     """Cuts non-empty ranges where runs end. Gives each piece's range, run, start and stop in it."""
-    first, after = touched(edges, starts, stops)
-    counts = after - first
+    first, within = locate(edges, starts)
+    if (stops <= edges.take(first + 1)).all():
+        return np.arange(len(starts)), first, within, within + (stops - starts)
+    counts = _after(edges, first, stops) - first
     ranges, runs = np.arange(len(starts)).repeat(counts), expand(first, counts)
     starts = np.maximum(starts[ranges] - edges[runs], 0)
     stops = np.minimum(stops[ranges], edges[runs + 1]) - edges[runs]
@@ -60,9 +79,14 @@ def spread(last: int, count: int) -> Ints:
     return np.array([i * last // (count - 1) for i in range(count)], np.int64)
 
 
-def first_misfit(values: Array, dtype: DTypeLike) -> int | None:
+@cache
+def _always_fits(given: np.dtype[Any], wanted: Any) -> bool:
+    return np.can_cast(given, wanted)
+
+
+def first_misfit(values: Array, dtype: Any) -> int | None:
     """The flat index of the first number that `dtype` can't hold. Floats may round."""
-    if not values.size or np.can_cast(values.dtype, dtype):
+    if not values.size or _always_fits(values.dtype, dtype):
         return None
     wanted = np.dtype(dtype)
     if wanted.kind == "b" or (values.dtype.kind == "c" and wanted.kind != "c"):

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdata._base.arrays import Array, Ints, locate
 from jaxdata._base.columns import Chunk
-from jaxdata._base.spans import RowSpans, Spans
+from jaxdata._base.spans import Found, RowSpans
 from jaxdata._base.tokens import Runs
 from jaxdata._base.tracing import WHOLE, Origin, Parts, Sought, Span, Traced
 from jaxdata._base.values import Row
@@ -86,7 +86,7 @@ class Reader(ABC):
     """An immutable, thread-safe sequence of rows. Callers pass only row numbers that exist.
 
     `schema` is None where rows may have any fields. A reader that `stores_tokens` has just the
-    field `tokens`. A reader of documents has `lengths` and `tokens`, and `masks` if it is `masked`.
+    field `tokens`. A reader of documents can `look_up` some, which have masks if it is `masked`.
     """
 
     schema: Schema | None = None
@@ -136,16 +136,7 @@ class Reader(ABC):
         """These fields as documents, if parts of them can be read without reading whole rows."""
         return None
 
-    def lengths(self, rows: Ints) -> Ints:
-        """The number of tokens in each of these documents."""
-        raise NotImplementedError
-
-    def tokens(self, spans: Spans) -> Runs:
-        """The tokens of these spans."""
-        raise NotImplementedError
-
-    def masks(self, spans: Spans) -> Runs:
-        """Whether each token of these spans is one to learn, if the reader is `masked`."""
+    def look_up(self, rows: Ints) -> Found:
         raise NotImplementedError
 
     def tape(self) -> Tape | None:

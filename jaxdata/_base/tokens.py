@@ -17,7 +17,10 @@ Runs = Callable[[int, int], Array]
 
 def grouped(runs: Runs, owners: Ints, count: int) -> Runs:
     """`count` longer runs, where run i of `runs` is part of `owners[i]`, which never falls."""
-    edges = edges_of(np.bincount(owners, minlength=count))
+    counts = np.bincount(owners, minlength=count)
+    if (counts == 1).all():
+        return runs
+    edges = edges_of(counts)
     return lambda i, j: runs(int(edges[i]), int(edges[j]))
 
 

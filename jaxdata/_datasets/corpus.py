@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdata._base.arrays import Ints, cut_at, edges_of, locate, spread
 from jaxdata._base.reader import Fetch, Field, Reader, Request, Root, Tape
-from jaxdata._base.spans import RowSpans, Spans
+from jaxdata._base.spans import Found, RowSpans, Spans
 from jaxdata._base.tokens import Runs, grouped, separately
 from jaxdata._base.tracing import WHOLE, Parts, Traced
 from jaxdata._formats.tokens.shards import Shards
@@ -36,13 +36,11 @@ class Corpus(Root):
         return int(self._document_edges[-1])
 
     def prepare(self, request: Request) -> Fetch:
-        which, starts, stops = self._extents(request.rows)
-        sizes, find = (
-            stops - starts,
-            {"tokens": self.shards.tokens, "loss_mask": self.shards.masks},
-        )
-        runs = {name: find[name](which, starts, sizes) for name in request.names(self.schema)}
-        return lambda i, j, allocate: {n: separately(each, sizes, i, j) for n, each in runs.items()}
+        found = self.look_up(request.rows)
+        runs = {name: found.whole(name == "loss_mask") for name in request.names(self.schema)}
+        return lambda i, j, allocate: {
+            n: separately(r, found.lengths, i, j) for n, r in runs.items()
+        }
 
     def where(self, row: int) -> str:
         (which,), (document,) = locate(self._document_edges, np.array([row]))
@@ -53,20 +51,17 @@ class Corpus(Root):
 
     def trace(self, parts: Parts) -> Traced:
         stops, whole = parts.stop.copy(), parts.start == WHOLE
-        stops[whole] = self.lengths(parts.document[whole])
+        stops[whole] = self.look_up(parts.document[whole]).lengths
         return super().trace(replace(parts, start=np.maximum(parts.start, 0), stop=stops))
 
-    def lengths(self, rows: Ints) -> Ints:
-        _, starts, stops = self._extents(rows)
-        return stops - starts
+    def look_up(self, rows: Ints) -> Found:
+        which, starts, stops = self._extents(rows)
 
-    def tokens(self, spans: Spans) -> Runs:
-        which, starts, _ = self._extents(spans.document)
-        return self.shards.tokens(which, starts + spans.start, spans.sizes)
+        def runs(spans: Spans, masks: bool) -> Runs:
+            find, places = self.shards.masks if masks else self.shards.tokens, spans.document
+            return find(which.take(places), starts.take(places) + spans.start, spans.sizes)
 
-    def masks(self, spans: Spans) -> Runs:
-        which, starts, _ = self._extents(spans.document)
-        return self.shards.masks(which, starts + spans.start, spans.sizes)
+        return Found(stops - starts, runs)
 
     def documents(self, tokens: str, mask: str | None) -> Reader | None:
         if tokens != "tokens" or mask not in (None, "loss_mask"):
@@ -114,7 +109,7 @@ class Corpus(Root):
         width = min(_SAMPLE_TOKENS, total)
         starts = spread(total - width, _SAMPLES)
         tokens = self.tokens_between(starts, starts + width)(0, _SAMPLES)
-        return [self.lengths(spread(len(self) - 1, _SAMPLES)).tolist(), tokens.tolist()]
+        return [self.look_up(spread(len(self) - 1, _SAMPLES)).lengths.tolist(), tokens.tolist()]
 
     def _extents(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         which, documents = locate(self._document_edges, rows)

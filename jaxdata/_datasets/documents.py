@@ -13,7 +13,7 @@ from jaxdata._base.columns import values_of
 from jaxdata._base.errors import DataError
 from jaxdata._base.progress import Bar
 from jaxdata._base.reader import Field, Reader, Tape
-from jaxdata._base.spans import Spans
+from jaxdata._base.spans import Found, RowSpans, Spans
 from jaxdata._base.tokens import separately
 from jaxdata._base.tracing import Parts, Sought, Traced
 from jaxdata._base.values import common_dtype
@@ -50,12 +50,16 @@ class Documents(ABC):
     @abstractmethod
     def lengths(self, rows: Ints) -> Ints: ...
 
+    def look_up(self, rows: Ints) -> tuple[Ints, Found | None]:
+        """Their lengths, and what `find` can use in place of looking them up again."""
+        return self.lengths(rows), None
+
     @abstractmethod
     def first_targets(self, rows: Ints) -> Ints:
         """`first_target` of each one's mask."""
 
     @abstractmethod
-    def find(self, spans: Spans, names: Sequence[str]) -> Contents: ...
+    def find(self, spans: RowSpans, names: Sequence[str]) -> Contents: ...
 
     def tape(self) -> Tape | None:
         return None
@@ -102,21 +106,27 @@ class StoredDocuments(Documents):
         return len(self.stored)
 
     def lengths(self, rows: Ints) -> Ints:
-        return self.stored.lengths(rows)
+        return self.stored.look_up(rows).lengths
+
+    def look_up(self, rows: Ints) -> tuple[Ints, Found]:
+        return (found := self.stored.look_up(rows)).lengths, found
 
     def first_targets(self, rows: Ints) -> Ints:
-        spans = Spans(rows, np.zeros_like(rows), self.lengths(rows))
-        masks = separately(self.stored.masks(spans), spans.sizes, 0, len(rows))
+        found = self.stored.look_up(rows)
+        masks = separately(found.whole(masks=True), found.lengths, 0, len(rows))
         return np.fromiter(map(first_target, masks), np.int64, len(rows))
 
-    def find(self, spans: Spans, names: Sequence[str]) -> Contents:
-        finds = {TOKENS: self.stored.tokens, MASK: self.stored.masks}
-        runs = {name: finds[name](spans) for name in names if name in finds}
-        carry = [name for name in names if name not in finds]
+    def find(self, spans: RowSpans, names: Sequence[str]) -> Contents:
+        runs, carry = {}, [name for name in names if name not in (TOKENS, MASK)]
+        if len(carry) < len(names):
+            found = spans.found or self.stored.look_up(spans.document)
+            places = np.arange(len(spans.row)) if spans.place is None else spans.place
+            own = Spans(places, spans.start, spans.stop)
+            runs = {name: found.runs(own, name == MASK) for name in names if name not in carry}
 
         def contents(i: int, j: int) -> Document:
-            found = {name: each(i, j) for name, each in runs.items()}
-            return found | self._carried(spans, carry, i, j) if carry else found
+            read = {name: each(i, j) for name, each in runs.items()}
+            return read | self._carried(spans, carry, i, j) if carry else read
 
         return contents
 
@@ -166,7 +176,7 @@ class ComputedDocuments(Documents):
     def first_targets(self, rows: Ints) -> Ints:
         return self._firsts[rows]
 
-    def find(self, spans: Spans, names: Sequence[str]) -> Contents:
+    def find(self, spans: RowSpans, names: Sequence[str]) -> Contents:
         return lambda i, j: self._read(spans.take(np.arange(i, j)), names)
 
     def _read(self, spans: Spans, names: Sequence[str]) -> Document:
@@ -211,7 +221,7 @@ class HeldDocuments(Documents):
     def first_targets(self, rows: Ints) -> Ints:
         return np.array([first_target(self._held[row][MASK]) for row in rows], np.int64)
 
-    def find(self, spans: Spans, names: Sequence[str]) -> Contents:
+    def find(self, spans: RowSpans, names: Sequence[str]) -> Contents:
         def contents(i: int, j: int) -> Document:
             some = spans.take(np.arange(i, j))
             return _cut_out(self._held, self._wheres, some.document, some, self._dtypes(names))

@@ -1,8 +1,7 @@
 """Readers end to end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from jaxdata._base.arrays import Ints, edges_of, groups, locate
 from jaxdata._base.merging import merged
 from jaxdata._base.reader import Fetch, Field, Reader, Request, Schema, altered
 from jaxdata._base.schemas import joint_schema
-from jaxdata._base.spans import Spans
+from jaxdata._base.spans import Found, Spans
 from jaxdata._base.tokens import Runs, interleaved, separately
 from jaxdata._base.tracing import Parts, Sought, Traced
 
@@ -64,9 +63,8 @@ class Joined(Reader):
     def prepare(self, request: Request) -> Fetch:
         schema = self.schema and {name: self.schema[name] for name in request.names(self.schema)}
         if self.stores_tokens and schema:
-            lengths = self.lengths(request.rows)
-            runs = self.tokens(Spans(request.rows, np.zeros_like(lengths), lengths))
-            return lambda i, j, allocate: {"tokens": separately(runs, lengths, i, j)}
+            runs = (found := self.look_up(request.rows)).whole(masks=False)
+            return lambda i, j, allocate: {"tokens": separately(runs, found.lengths, i, j)}
         which, rows = locate(self._edges, request.rows)
         return from_parts(self._parts, which, replace(request, rows=rows), schema)
 
@@ -97,30 +95,25 @@ class Joined(Reader):
         joined.masked = mask is not None
         return joined
 
-    def masks(self, spans: Spans) -> Runs:
-        return self._runs(spans, np.dtype(bool), lambda part, some: part.masks(some))
-
-    def lengths(self, rows: Ints) -> Ints:
-        lengths = np.empty_like(rows)
-        which, within = locate(self._edges, rows)
-        for part, these in groups(which):
-            lengths[these] = self._parts[part].lengths(within[these])
-        return lengths
-
-    def tokens(self, spans: Spans) -> Runs:
-        field = (self.schema or {})["tokens"]
-        assert isinstance(field, Field)
-        return self._runs(spans, field.dtype, lambda part, some: part.tokens(some))
-
-    def _runs(
-        self, spans: Spans, dtype: np.dtype[Any], find: Callable[[Reader, Spans], Runs]
-    ) -> Runs:
-        which, documents = locate(self._edges, spans.document)
-        within = replace(spans, document=documents)
-        return interleaved(
-            which,
-            spans.sizes,
-            dtype,
-            lambda part, these: find(self._parts[part], within.take(these)),
-            lambda i: self.where(spans.document[i]),
+    def look_up(self, rows: Ints) -> Found:
+        (which, within), (lengths, places) = (
+            locate(self._edges, rows),
+            np.empty((2, len(rows)), np.int64),
         )
+        found, field = {}, (self.schema or {})["tokens"]
+        for part, these in groups(which):
+            found[part] = self._parts[part].look_up(within[these])
+            lengths[these], places[these] = found[part].lengths, np.arange(len(these))
+        assert isinstance(field, Field)
+
+        def runs(spans: Spans, masks: bool) -> Runs:
+            own = Spans(places[spans.document], spans.start, spans.stop)
+            return interleaved(
+                which[spans.document],
+                spans.sizes,
+                np.dtype(bool) if masks else field.dtype,
+                lambda part, these: found[part].runs(own.take(these), masks),
+                lambda i: self.where(rows[spans.document[i]]),
+            )
+
+        return Found(lengths, runs)

@@ -114,12 +114,11 @@ class Plan:
 
     def __call__(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         """How many pieces each row has; then their documents, and their numbers within those."""
-        counts = self._edges[rows + 1] - (firsts := self._edges[rows])
+        counts = self._edges.take(rows + 1) - (firsts := self._edges.take(rows))
         places = expand(firsts, counts)
-        documents = (locate(self._first_rows, rows)[0] * BLOCK).repeat(counts) + self._members[
-            places
-        ]
-        pieces = self._pieces[places].astype(np.int64) if len(self._pieces) else 0 * places
+        documents = (locate(self._first_rows, rows)[0] * BLOCK).repeat(counts)
+        documents += self._members.take(places)
+        pieces = self._pieces.take(places).astype(np.int64) if len(self._pieces) else 0 * places
         return counts, documents, pieces
 
 
@@ -142,24 +141,24 @@ class Packed(TrainingRows):
 
     def _cut(self, rows: Ints) -> Cut:
         which, within = locate(self._edges, rows)
-        found = [np.empty((3, 0), np.int64)]
+        tables = [np.empty((3, 0), np.int64)]
         for plan, these in groups(which):
             counts, documents, pieces = self.plans[plan](within[these])
             documents += self._first_documents[plan]
-            found.append(np.stack([these.repeat(counts), documents, pieces]))
-        table = np.concatenate(found, axis=1)
-        owners, documents, pieces = table.take(table[0].argsort(kind="stable"), axis=1)
-        lengths, starts = (
-            _kept(self.source.lengths(documents), self.step),
-            pieces * self.step.seq_len,
-        )
+            tables.append(np.stack([these.repeat(counts), documents, pieces]))
+        table = tables[-1]
+        if len(tables) > 2:
+            table = np.concatenate(tables, axis=1)
+            table = table.take(table[0].argsort(kind="stable"), axis=1)
+        owners, documents, pieces = table
+        lengths, found = self.source.look_up(documents)
+        lengths, starts = _kept(lengths, self.step), pieces * self.step.seq_len
         # A piece that isn't its document's last fills its row, and brings the next token.
         stops = np.minimum(starts + (self.step.seq_len + 1), lengths)
         running = edges_of(stops - starts)
-        row_edges = running[owners.searchsorted(np.arange(len(rows) + 1))]
-        spans = RowSpans(
-            documents, starts, stops, lengths, owners, running[:-1] - row_edges[owners]
-        )
+        row_edges = running.take(edges_of(np.bincount(owners, minlength=len(rows))))
+        columns, places = running[:-1] - row_edges.take(owners), np.arange(len(owners))
+        spans = RowSpans(documents, starts, stops, lengths, owners, columns, found, places)
         return Cut(np.diff(row_edges), np.zeros_like(rows), lambda: spans)
 
 
@@ -199,9 +198,10 @@ class Padded(TrainingRows):
         return documents
 
     def _cut(self, rows: Ints) -> Cut:
-        sizes, zeros = _kept(self.source.lengths(rows), self.step), np.zeros_like(rows)
+        (lengths, found), zeros = self.source.look_up(rows), np.zeros_like(rows)
+        sizes, places = _kept(lengths, self.step), np.arange(len(rows))
         margins = self.step.seq_len - sizes if self.step["side"] == "left" else zeros
-        spans = RowSpans(rows, zeros, sizes, sizes, np.arange(len(rows)), margins).take(sizes > 0)
+        spans = RowSpans(rows, zeros, sizes, sizes, places, margins, found, places).take(sizes > 0)
         return Cut(sizes, margins, lambda: spans)
 
 

@@ -38,9 +38,9 @@ class LengthSums:
         first, after = touched(self._edges, starts, stops)
         counts = np.minimum(after * self._block, len(self._documents)) - first * self._block
         documents = expand(first * self._block, counts)
-        lengths = self._documents.lengths(documents)
+        lengths, found = self._documents.look_up(documents)
         running = edges_of(lengths)
         shift = self._edges[first] - starts - running[edges_of(counts)[:-1]]
         rows = np.arange(len(starts)).repeat(counts)
-        columns = running[:-1] + shift[rows]
-        return RowSpans.overlaps(rows, documents, columns, lengths, stops - starts)
+        columns = running[:-1] + shift.take(rows)
+        return RowSpans.overlaps(rows, documents, columns, lengths, stops - starts, found)

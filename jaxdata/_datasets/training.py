@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._base.arguments import field_names, integer
-from jaxdata._base.arrays import Array, Ints, edges_of, locate
+from jaxdata._base.arrays import Array, Ints, edges_of, expand, locate
 from jaxdata._base.columns import Columns
 from jaxdata._base.copying import copy_runs
 from jaxdata._base.reader import Allocate, Fetch, Field, Reader, Request, Schema
@@ -18,7 +18,7 @@ from jaxdata._base.spans import RowSpans
 from jaxdata._base.tokens import Runs, check_fit
 from jaxdata._base.tracing import Parts, Sought, Traced
 from jaxdata._datasets.documents import Documents
-from jaxdata._datasets.fields import SPAN_FIELDS, SpanFields
+from jaxdata._datasets.fields import SPAN_FIELDS, SpanFields, is_sparse
 from jaxdata._datasets.parsing import MASK, TOKENS
 from jaxdata._datasets.recipe import Recipe
 
@@ -107,7 +107,7 @@ class TrainingRows(Reader):
             fields = SpanFields((cut.segments or spans)().within(width), count, width)
         if wanted:
             contents = self.source.find(spans(), wanted)
-            first_spans = spans().row.searchsorted(np.arange(count + 1))
+            first_spans = edges_of(np.bincount(spans().row, minlength=count))
 
         def fetch(i: int, j: int, allocate: Allocate) -> Columns:
             found = contents(first_spans[i], first_spans[j]) if contents else {}
@@ -170,9 +170,18 @@ def _grid(values: Array, sizes: Ints, margins: Ints, width: int) -> Array:
     """A row for each run of `values`, with zeros around a short one."""
     if len(values) == len(sizes) * width:
         return values.reshape(-1, width)
+    edges, cells = edges_of(sizes), len(sizes) * width
+    if len(values) > width and is_sparse(cells - len(values), cells) and not margins.any():
+        # Each row takes some of the next one's values too, which are then wiped.
+        starts = edges[:-1].clip(0, last := len(values) - width)
+        grid = np.ndarray((last + 1, width), values.dtype, values, 0, values.strides * 2)[starts]
+        for row in np.flatnonzero(edges[:-1] > last).tolist():
+            grid[row, : sizes[row]] = values[edges[row] : edges[row + 1]]
+        grid.put(expand(np.arange(len(sizes)) * width + sizes, width - sizes), 0)
+        return grid
     grid, unit = np.zeros((len(sizes), width), values.dtype), values.itemsize
     if len(values):
-        places, starts = np.arange(len(sizes)) * width + margins, edges_of(sizes)[:-1]
+        places = np.arange(len(sizes)) * width + margins
         out, source = grid.reshape(-1).view(np.uint8), values.view(np.uint8)
-        copy_runs(out, places * unit, source, starts * unit, sizes * unit)
+        copy_runs(out, places * unit, source, edges[:-1] * unit, sizes * unit)
     return grid

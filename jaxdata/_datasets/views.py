@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxdata._base.arrays import Array, Ints
 from jaxdata._base.reader import Fetch, Names, Reader, Request, Tape, altered, only
-from jaxdata._base.spans import Spans
-from jaxdata._base.tokens import Runs
+from jaxdata._base.spans import Found
 from jaxdata._base.tracing import Parts, Sought, Traced
 from jaxdata._order.permutation import Permutation
 
@@ -50,14 +49,8 @@ class View(Reader):
     def _over(self, source: Reader) -> Reader:
         return View(source, self._size, self.source_rows)
 
-    def masks(self, spans: Spans) -> Runs:
-        return self.source.masks(replace(spans, document=self.source_rows(spans.document)))
-
-    def lengths(self, rows: Ints) -> Ints:
-        return self.source.lengths(self.source_rows(rows))
-
-    def tokens(self, spans: Spans) -> Runs:
-        return self.source.tokens(replace(spans, document=self.source_rows(spans.document)))
+    def look_up(self, rows: Ints) -> Found:
+        return self.source.look_up(self.source_rows(rows))
 
 
 class Picked(View):

@@ -75,7 +75,7 @@ def _check_index(documents: Reader, num_tokens: int, path: str) -> None:
     """Looking a document up checks its entries."""
     starts = range(0, len(documents), _DOCUMENTS_AT_ONCE)
     rows = (np.arange(start, min(start + _DOCUMENTS_AT_ONCE, len(documents))) for start in starts)
-    if (total := sum(int(documents.lengths(some).sum()) for some in rows)) != num_tokens:
+    if (total := sum(int(documents.look_up(some).lengths.sum()) for some in rows)) != num_tokens:
         raise DataError(
             f"{path} is damaged: its documents have {total:,} tokens, but its data has"
             f" {num_tokens:,}. Fetch it again."

@@ -32,6 +32,9 @@ def no_such_step(step: int, count: int) -> IndexError:
 class Work(Protocol):
     """Builds the batches of one pass, for a prefetcher."""
 
+    # Whether the consumer may build some. A user's function could see that thread's own settings.
+    in_any_thread: bool
+
     def __call__(self, step: int) -> Served: ...
 
     def prepare_ahead(self) -> None:

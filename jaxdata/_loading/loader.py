@@ -110,11 +110,8 @@ class Loader:
         if isinstance(data, Dataset) and self._strategy is None:
             layout = dataset_layout(data._reader, data._recipe)
             _check_layout(layout, bool(data), selected, order)
-            self._serve(
-                IndexedBatches(
-                    layout, order, placement.for_layout(layout), data._reader, _group(data, order)
-                )
-            )
+            about = data._reader, _group(data, order), data._recipe.runs_code
+            self._serve(IndexedBatches(layout, order, placement.for_layout(layout), *about))
         else:
             layout, filled = sequential_layout(data, self._strategy, order)
             _check_layout(layout, filled, selected, order)

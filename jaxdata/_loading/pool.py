@@ -1,6 +1,8 @@
 """Aligned buffers that are used again, but only once nothing refers to them."""
 
 import math
+import mmap
+import sys
 import weakref
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -12,6 +14,7 @@ from jaxdata._base.arrays import Array
 
 # JAX's CPU backend uses memory with this alignment as it is, and copies any other.
 _ALIGNMENT = 64
+_HUGE_PAGE = 2**21
 
 
 class _Loan:
@@ -27,6 +30,17 @@ class _Loan:
             "shape": shape,
             "typestr": dtype.str,
         }
+
+
+def _new_memory(size: int) -> tuple[Array, int]:
+    if sys.platform == "linux" and size >= _HUGE_PAGE:
+        pages, alignment = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE), _HUGE_PAGE
+        memory = np.frombuffer(pages, np.uint8)
+        with suppress(OSError):  # Whole ones only, so that they take no more memory.
+            pages.madvise(mmap.MADV_HUGEPAGE, -memory.ctypes.data % alignment, size)
+    else:
+        memory, alignment = np.empty(size + _ALIGNMENT, np.uint8), _ALIGNMENT
+    return memory, memory.ctypes.data + -memory.ctypes.data % alignment
 
 
 class BufferPool:
@@ -49,8 +63,7 @@ class BufferPool:
         try:
             memory, address = self._buffers.pop(ended.pop())
         except IndexError:
-            memory = np.empty(size + _ALIGNMENT, np.uint8)
-            address = memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT
+            memory, address = _new_memory(size)
         # The array interface can't name types such as bfloat16.
         plain = dtype if dtype.isbuiltin < 2 else np.dtype(f"u{dtype.itemsize}")
         loan = _Loan(memory, address, shape, plain)

@@ -2,13 +2,15 @@
 
 import atexit
 import os
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from jaxdata._base.cancelling import Cancelled, unwanted
 from jaxdata._loading.batches import Served, Work
@@ -16,6 +18,9 @@ from jaxdata._loading.batches import Served, Work
 # A thread may be stuck in a user's code, and the garbage collector may have interrupted code that
 # holds a lock which it needs, so `stop` can't wait without limit.
 _PATIENCE = 5.0
+# Waking and parking a thread is a large part of a step that takes less than this. So while steps
+# are that quick, a consumer that would wait builds one instead, and has a core left to it.
+_QUICK_SECONDS = 0.01
 
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 _exiting = threading.Event()
@@ -44,6 +49,7 @@ class Prefetcher:
         self._stopped, self._deadline = False, 0.0
         self._process = os.getpid()
         self._threads: list[threading.Thread] = []
+        self._quick, self._wake = False, SimpleQueue[None]()
 
     @property
     def spent(self) -> bool:
@@ -55,8 +61,10 @@ class Prefetcher:
         atexit.unregister(_stop_all)
         atexit.register(_stop_all)
         _running.add(self)
-        for _ in range(0 if _exiting.is_set() else min(threads, self._depth)):
-            thread = threading.Thread(target=self._serve, name="jaxdata-prefetch", daemon=True)
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        for number in range(0 if _exiting.is_set() else min(threads, self._depth)):
+            serve = partial(self._serve, spare=number >= max(cores - 1, 1))
+            thread = threading.Thread(target=serve, name="jaxdata-prefetch", daemon=True)
             self._threads.append(thread)
             try:
                 thread.start()
@@ -68,6 +76,8 @@ class Prefetcher:
     def take(self, step: int) -> Served:
         """The batch of a step, or its error. Steps must be taken in order."""
         if job := self._jobs.pop(step, None):
+            while self._quick and job.unfinished.locked() and self._help():
+                pass
             job.unfinished.acquire()
             if job.error:
                 raise job.error
@@ -81,6 +91,7 @@ class Prefetcher:
         self._stopped = True
         self._deadline = self._deadline or time.monotonic() + _PATIENCE
         self._queue.put(None)
+        self._wake.put(None)
         # The garbage collector can bring us here in one of the threads themselves.
         # At exit it may come once more, when the modules have already been emptied.
         if self._threads and threading.current_thread() not in self._threads:
@@ -94,20 +105,44 @@ class Prefetcher:
             job = self._jobs[step] = _Job(step)
             self._queue.put(job)
 
-    def _serve(self) -> None:
+    def _help(self) -> bool:
+        try:
+            job = self._queue.get_nowait()
+        except Empty:
+            return False
+        if job is None:
+            self._queue.put(None)
+            return False
+        # Ctrl-C goes on to the consumer, which then stops everything.
+        self._build(job, Exception)
+        return True
+
+    def _serve(self, spare: bool) -> None:
         unwanted.set(lambda: self._stopped)
         while job := self._queue.get():
-            try:
-                with suppress(Cancelled):
-                    job.served = None if self._stopped else self._work(job.step)
-            except BaseException as error:
-                job.error = error
-            job.unfinished.release()
+            self._build(job, BaseException)
             del job  # An idle thread must not keep a batch alive.
             if not self._stopped:
                 with suppress(Cancelled):
                     self._work.prepare_ahead()
-        self._queue.put(None)  # For the next thread.
+            while spare and self._quick and not self._stopped:
+                self._wake.get()
+        # For the next thread.
+        self._queue.put(None)
+        self._wake.put(None)
+
+    def _build(self, job: _Job, kept: type[BaseException]) -> None:
+        began = time.perf_counter()
+        try:
+            with suppress(Cancelled):
+                job.served = None if self._stopped else self._work(job.step)
+        except kept as error:
+            job.error = error
+        job.unfinished.release()
+        seconds = time.perf_counter() - began
+        was_quick, self._quick = self._quick, self._work.in_any_thread and seconds < _QUICK_SECONDS
+        for _ in self._threads if was_quick and not self._quick else ():
+            self._wake.put(None)
 
 
 def _stop_all() -> None:

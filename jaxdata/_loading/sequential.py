@@ -200,6 +200,8 @@ class SequentialBatches(Batches):
 class _Replay:
     """Builds the batches from `start` on, for one thread. The step before only finds the place."""
 
+    in_any_thread = False
+
     def __init__(self, batches: SequentialBatches, start: int, in_flight: int) -> None:
         self._batches, self._start, self._in_flight = batches, start, in_flight
         self._rewind()

@@ -11,15 +11,17 @@ from typing import Self
 import numpy as np
 
 from jaxdata._base.arrays import Array, Ints, edges_of
-from jaxdata._base.copying import at_every_byte, gather_runs
+from jaxdata._base.copying import gather_runs
 from jaxdata._base.errors import DataError
 from jaxdata._base.tokens import Runs, interleaved
 from jaxdata._storage import guarded, readahead
 from jaxdata._storage.downloads import Download
 from jaxdata._storage.files import File
 from jaxdata._storage.remote import PAGE, fill_pages
+from jaxdata._storage.watching import Watched
 
 MOST_FILES_AT_ONCE = 4096
+_FEW_FILES = 8
 
 
 class Maps:
@@ -35,10 +37,11 @@ class Maps:
         self._sizes = np.array([file.size for file in self._files])
         self._maps = [file.map() for file in self._files]
         self.remote = any(file.is_remote for file in self._files)
-        self._filled = np.empty(0, np.int64)
+        self._filled, self._cold = np.empty(0, np.int64), False
+        self._watched = Watched(self._files) if len(self._files) > _FEW_FILES else None
         self._addresses = np.array([each.address for each in self._maps])
         self.address = int(self._addresses.min())
-        size = max(each.address + each.size for each in self._maps) - self.address
+        size = int((self._addresses + self._sizes).max()) - self.address
         self.__array_interface__ = {
             "version": 3,
             "data": (self.address, True),
@@ -55,6 +58,8 @@ class Maps:
 
     def check(self, which: Ints | None = None) -> None:
         """Checks the files, or just these of them."""
+        if self._watched and self._watched.are_unchanged():
+            return
         numbers = self._numbers if which is None or len(self._numbers) == 1 else set(which.tolist())
         for number in numbers:
             self._all[number].check_unchanged()
@@ -65,23 +70,42 @@ class Maps:
         The last axis of an index runs over the arrays. One that leads outside its file reads the
         file's last bytes instead.
         """
-        numbers = at_every_byte(np.asarray(self), dtype)
-        width = numbers.itemsize
+        width = np.dtype(dtype).itemsize
         sizes = self._sizes[among := self._among[which]]
         offsets = np.minimum(offsets, sizes - width)
         starts = self.places(which, offsets)
         last = ((sizes - offsets) // width - 1).view(np.uint64)
+        # `take` is four times as quick as an index, but copies an array that isn't aligned. Items
+        # without a type always are, so it takes the widest that lie in step in all these arrays.
+        apart = int(np.bitwise_or.reduce(starts - starts[0])) | width
+        phase, unit = int(starts[0]) % (apart & -apart), apart & -apart
+        memory = np.asarray(self)[phase:]
+        items, firsts = memory[: len(memory) // unit * unit].view(f"V{unit}"), starts // unit
 
         def take(index: Ints) -> Array:
-            places = starts + width * np.minimum(index.view(np.uint64), last).view(np.int64)
-            addresses = self.address + places.ravel()
-            if self.remote:
-                self._fill(np.broadcast_to(among, places.shape).ravel(), addresses, width)
-            elif not readahead.seem_cached(addresses):
-                readahead.fetch(addresses, width)
-            return numbers[places]
+            places = np.minimum(index.view(np.uint64), last).view(np.int64)
+            if unit < width:
+                places *= width // unit
+            places += firsts
+            if self.remote or self._is_cold(items, places):
+                addresses = (self.address + phase) + unit * places.ravel()
+                if self.remote:
+                    self._fill(np.broadcast_to(among, places.shape).ravel(), addresses, width)
+                else:
+                    readahead.fetch(addresses, width)
+            if unit == width:
+                return items.take(places, mode="clip").view(dtype)
+            parts = [items[k:].take(places, mode="clip") for k in range(width // unit)]
+            return np.stack([each.view(f"u{unit}") for each in parts], -1).view(dtype)[..., 0]
 
         return take
+
+    def _is_cold(self, items: Array, places: Ints) -> bool:
+        if not self._cold:
+            waits = readahead.disk_waits()
+            items.take(places.ravel()[:: -(-places.size // readahead.PROBES)], mode="clip")
+            self._cold = readahead.disk_waits() != waits
+        return self._cold
 
     def _fill(self, among: Ints, addresses: Ints, width: int) -> None:
         """Fetches the pages of remote files that these items lie in."""
@@ -137,27 +161,26 @@ class _Ranges:
         """The bytes of ranges i up to j, end to end."""
         if i == j:
             return np.empty(0, np.uint8)
-        which, size = self._which[i:j], int(self._edges[j] - self._edges[i])
+        which, size = self._which[i:j], self._edges.item(j) - self._edges.item(i)
         if self._mapped:
             maps, ranges = self._mapped[0], self._mapped[1][i:j]
         elif j - i > MOST_FILES_AT_ONCE:
             return np.concatenate([self.read(i, (i + j) // 2), self.read((i + j) // 2, j)])
         else:
             maps, ranges = self._map(which, self._offsets[i:j], self._sizes[i:j])
-        addresses, sizes = ranges.T
         safe = guarded.is_available() and size <= guarded.MOST_BYTES
         if self._cached is None or not safe:
             maps.check(which)
         if self._cached is None:
             # The middle of a range, since its ends share pages with rows read before.
-            self._cached = readahead.seem_cached(addresses + sizes // 2)
+            self._cached = readahead.seem_cached(ranges[:, 0] + ranges[:, 1] // 2)
         if not self._cached:
-            readahead.fetch(addresses, sizes)
+            readahead.fetch(*ranges.T)
         waits = readahead.disk_waits()
         if safe:
             data = guarded.copied(ranges, size)
         else:
-            data = gather_runs(np.asarray(maps), addresses - maps.address, sizes)
+            data = gather_runs(np.asarray(maps), ranges[:, 0] - maps.address, ranges[:, 1])
         if readahead.disk_waits() != waits:
             self._cached = False
         maps.check(which)

@@ -18,7 +18,7 @@ if sys.platform == "linux":
 
 _RANGES_A_CALL = 1024
 MOST_BYTES = 2**30
-_Range = ctypes.c_size_t * 2
+_Range, _first_byte = ctypes.c_size_t * 2, ctypes.c_char.from_buffer
 
 
 @cache
@@ -28,10 +28,14 @@ def is_available() -> bool:
     return sys.platform == "linux" and copied(np.array([[one.ctypes.data, 1]]), 1) is not None
 
 
+def _address(array: Array) -> int:
+    return ctypes.addressof(_first_byte(array.data))  # Several times as quick as `array.ctypes`.
+
+
 def copied(ranges: Ints, size: int) -> Array | None:
     """The `size` bytes in these rows of an address and a size, or None if one can't be read."""
     out, done = np.empty(size, np.uint8), 0
-    source, target = ranges.ctypes.data, out.ctypes.data
+    source, target = _address(ranges), _address(out)
     for first in range(0, len(ranges), _RANGES_A_CALL):
         # The ranges are the local side, which the kernel reads without pinning each one's pages.
         rest, count = _Range(target + done, size - done), min(len(ranges) - first, _RANGES_A_CALL)

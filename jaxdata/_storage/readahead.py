@@ -27,7 +27,7 @@ if sys.platform == "linux":
 _PROCESS_MADVISE, _RANGES_A_CALL = 440, 1024
 # Linux cuts each request down to the disk's read-ahead size, which is this by default.
 _LARGEST_REQUEST = 128 * 1024
-_PROBES = 16
+PROBES = 16
 _byte_at = ctypes.c_char.from_address
 
 
@@ -79,7 +79,7 @@ def seem_cached(addresses: Ints) -> bool:
     it calls every page cached in a file that the process may not write.
     """
     waits = disk_waits()
-    probes = addresses[:: -(-len(addresses) // _PROBES)].tolist()
+    probes = addresses[:: -(-len(addresses) // PROBES)].tolist()
     for group in probes[:2], probes[2:]:
         for address in group:
             _ = _byte_at(address).value

@@ -153,7 +153,7 @@ def test_a_mixture_within_a_mixture_keeps_its_order():
 
 def test_an_endless_mixture_refuses_what_needs_an_end(tmp_path):
     rows = jd.mix(counted(a=5), {"a": 1}, seed=0, shuffle=False)
-    assert "endless rows (id, source): mix({'a': from_arrays(...)})" in repr(rows)
+    assert "endless rows (id, source): mix({'a': from_arrays(...)}, {'a': 1}, seed=0" in repr(rows)
     assert [row["id"] for row in islice(rows[3:].map(dict), 4)] == [3, 4, 0, 1]
     loader = jd.Loader(rows, 4, epochs=2)
     assert (loader.num_items, len(rows[:7]), len(loader.slice(2, 10))) == (None, 7, 4)

@@ -8,6 +8,7 @@ import time
 import traceback
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 
@@ -182,3 +183,20 @@ def test_closing_stops_a_slow_function_between_rows():
         under_way.wait(60)
     assert 0 < len(calls) < 9000
     assert not any(thread.name == "jaxdata-prefetch" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_consumer_s_own_settings_never_reach_a_batch(numbered, sharded):
+    """It builds some batches itself, when it would otherwise wait."""
+    mesh = jax.make_mesh((8,), ("data",))
+    sharding = jax.NamedSharding(mesh, jax.P("data")) if sharded else None
+    loader = jd.Loader(numbered(2400).enumerate(), 8, sharding=sharding)
+    with jax.set_mesh(mesh), jax.enable_x64(True), jax.transfer_guard("disallow"):
+        batches = list(loader)
+    kinds = {(b["index"].dtype, b["index"].sharding, b["index"].committed) for b in batches}
+    assert kinds == {(np.dtype("int32"), loader[0]["index"].sharding, sharded)}
+    threads = set()
+    noting = numbered(2400).map(lambda row: threads.add(threading.get_ident()) or row)
+    loader = jd.Loader(noting, 8)
+    threads.clear()
+    assert len(list(loader)) == 300 and threading.get_ident() not in threads

@@ -1,13 +1,15 @@
 """Descriptors, maps, memory and disk reads stay bounded, and files are held to what was opened."""
 
+import contextlib
 import os
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import jaxdata as jd
-from jaxdata._storage import readahead
+from jaxdata._storage import readahead, watching
 from tests import oracle, processes
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -20,7 +22,7 @@ def counter(file, key):
 
 @linux
 def test_more_files_than_a_process_can_map_or_open(tmp_path):
-    count = 33_000  # Two files each, and Linux allows 65,530 maps.
+    count = 5000  # More than are read at once. Linux's own limit would take a minute to reach.
     oracle.write_index(tmp_path / "0", [2], "int32")
     index = (tmp_path / "0.idx").read_bytes()
     for i in range(count):
@@ -28,17 +30,18 @@ def test_more_files_than_a_process_can_map_or_open(tmp_path):
         (tmp_path / f"{i}.bin").write_bytes(np.array([i, i], "<i4").tobytes())
     code = """
         import resource, sys, numpy as np, jaxdata as jd
+        jd._storage.files._MOST_MAPS = 1000
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         documents = jd.load(sys.argv[1])
         rows = documents.windows(2, tail="pad")
-        loader = jd.Loader(rows, 10_000, shuffle=True, sharding=jd.Host())
+        loader = jd.Loader(rows, 4500, shuffle=True, sharding=jd.Host())
         served = np.concatenate([batch["inputs"] for batch in loader])
         assert (np.sort(served, axis=0) == np.arange(len(documents))[:, None]).all()
         print(len(served), len(open("/proc/self/maps").readlines()))
     """
     served, maps = map(int, processes.run(code, tmp_path).split())
     assert served == count
-    assert maps < 40_000
+    assert maps < 4000
 
 
 @linux
@@ -125,6 +128,57 @@ def test_a_file_that_changes_is_an_error(tmp_path, suffix, read_before, change, 
     change(tmp_path / f"s.{suffix}")
     with pytest.raises(jd.DataError, match=rf"s\.{suffix} .*{message}"):
         rows[-1]
+
+
+def through_a_link(path):
+    os.link(path, path.with_name("link"))
+    with open(path.with_name("link"), "r+b") as file:
+        file.write(b"9")
+
+
+@pytest.fixture
+def watched(tmp_path, monkeypatch):
+    """Many shards, read for so long that each is no longer checked for every read."""
+    monkeypatch.setattr(watching, "_SECONDS", 0.1)
+    for k in range(20):
+        jd.write(tmp_path / f"s{k}", np.ones((50, 10), int))
+    writer = np.memmap(tmp_path / "s7.bin", np.uint8, "r+")
+    rows = jd.load(tmp_path).windows(10).select("inputs")
+    rows.read()
+    time.sleep(0.15)
+    rows.read()
+    return rows, writer
+
+
+@linux
+@pytest.mark.parametrize(
+    "change", [lambda p: os.truncate(p, 998), rewrite, os.unlink, through_a_link]
+)
+@pytest.mark.parametrize("forked", [False, True])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_change_to_one_of_many_files_is_seen_at_once(watched, tmp_path, change, forked):
+    change(tmp_path / "s7.bin")
+    if forked:  # A child must not take the news from its parent.
+        if not (child := os.fork()):
+            with contextlib.suppress(Exception):
+                watched[0].read()
+                os._exit(1)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    for _ in range(2):
+        with pytest.raises(jd.DataError, match=r"s7\.bin"):
+            watched[0].read()
+        assert watched[0].read(range(400, 999))["inputs"].all()
+        time.sleep(0.15)
+
+
+@linux
+def test_a_write_through_an_old_map_is_seen_soon(watched):
+    rows, writer = watched
+    writer[0] = 9
+    time.sleep(0.15)
+    with pytest.raises(jd.DataError, match=r"s7\.bin"):
+        rows.read()
 
 
 def test_fields_that_are_not_selected_are_not_read(tmp_path):

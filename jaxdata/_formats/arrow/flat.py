@@ -7,7 +7,7 @@ import numpy as np
 from jaxdata._base.arrays import Array, Ints, edges_of, locate
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Allocate, Reader, RowForRow
-from jaxdata._base.spans import Spans
+from jaxdata._base.spans import Found, Spans
 from jaxdata._base.tokens import Runs, grouped
 from jaxdata._formats.arrow.decoding import cut_into
 from jaxdata._formats.arrow.stored import Flat, StoredColumn
@@ -70,17 +70,16 @@ class TokenColumn(RowForRow):
         self._which = np.arange(len(stored)).repeat([len(each) for each in counts])
         self._places = np.concatenate([c.places for c in stored if c.places is not None])
 
-    def lengths(self, rows: Ints) -> Ints:
-        return self._find(rows)[2] * (*self._flat.item_shape, 1)[0]
-
-    def tokens(self, spans: Spans) -> Runs:
-        which, offsets, _ = self._find(spans.document)
-        dtype, kept = self._flat.dtype, np.flatnonzero(spans.sizes)
-        offsets, sizes = offsets + spans.start * dtype.itemsize, spans.sizes * dtype.itemsize
-        ranges = runs_of(self._files, which[kept], offsets[kept], sizes[kept])
-        return grouped(lambda i, j: ranges(i, j).view(dtype), kept, len(which))
-
-    def _find(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
+    def look_up(self, rows: Ints) -> Found:
         batches, within = locate(self._edges, rows)
-        which = self._which[batches]
-        return which, *_extents(self._flat, self._files, which, within, self._places[batches])
+        which, flat = self._which[batches], self._flat
+        offsets, items = _extents(flat, self._files, which, within, self._places[batches])
+
+        def runs(spans: Spans, masks: bool) -> Runs:
+            width, kept = flat.dtype.itemsize, np.flatnonzero(spans.sizes)
+            some = spans.take(kept)
+            starts = offsets[some.document] + some.start * width
+            ranges = runs_of(self._files, which[some.document], starts, some.sizes * width)
+            return grouped(lambda i, j: ranges(i, j).view(flat.dtype), kept, len(spans.start))
+
+        return Found(items * (*flat.item_shape, 1)[0], runs)
