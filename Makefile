@@ -8,7 +8,10 @@ JAX ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo 'jax[cuda12]'; \
 	elif [ -e /dev/accel0 ] || grep -qs 0x1ae0 /sys/bus/pci/drivers/vfio-pci/*/vendor; \
 	then echo 'jax[tpu]'; else echo jax; fi)
 
-.PHONY: demo test bench
+# pip is told not to compile, and the tests start hundreds of processes that would each do it again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test bench soak
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -19,14 +22,24 @@ test: $(VENV)/.group-test $(VENV)/.group-megatron
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2
 
-bench: $(VENV)/.group-bench $(VENV)-peers/.done
-	$(BIN)/python -m benchmarks --peers $(VENV)-peers/bin/python
+bench: $(VENV)/.group-bench $(VENV)/.group-megatron $(VENV)-peers/.done $(VENV)-levanter/.done
+	$(BIN)/python -m benchmarks --peers $(VENV)-peers/bin/python --levanter $(VENV)-levanter/bin/python
+
+soak: $(VENV)/.group-test
+	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.fuzz
 
 # MosaicML Streaming needs older versions of numpy and transformers than the other peers.
 $(VENV)-peers/.done:
 	$(PYTHON) -m venv $(VENV)-peers
 	$(VENV)-peers/bin/python -m pip install --quiet mosaicml-streaming s3fs obstore
 	touch $@
+
+# So does Levanter. It is left out if it doesn't install.
+$(VENV)-levanter/.done:
+	$(PYTHON) -m venv $(VENV)-levanter
+	$(VENV)-levanter/bin/python -m pip install --quiet --editable . '$(JAX)' \
+		marin-levanter==0.2.20.dev202606180959 gitpython && touch $@ || rm -r $(VENV)-levanter
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -19,8 +19,9 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent / "data")
     parser.add_argument("--tokens", type=int, default=500_000_000)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.0, help="for each side in each round")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each side in each round")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="has MosaicML Streaming")
+    parser.add_argument("--levanter", default=".venv-levanter/bin/python", help="has Levanter")
     options = parser.parse_args()
     os.environ |= {"HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -31,7 +32,7 @@ def main() -> int:
     flags.FLAGS.mark_as_parsed()  # Grain's workers read its flags.
     jax.config.update("jax_num_cpu_devices", 8)
     sharding = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
-    packages = "jax", "numpy", "pyarrow", "grain", "datasets"
+    packages = "jax", "numpy", "pyarrow", "grain", "datasets", "megatron-core"
     print(
         f"{jax.device_count()} of {jax.devices()[0].device_kind}, {os.cpu_count()} cores,",
         f"Python {platform.python_version()},",

@@ -1,9 +1,9 @@
 """The measures of mixtures and packing, and their targets."""
 
-import struct
 import time
 from collections import defaultdict
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import islice, product
 
@@ -12,35 +12,22 @@ import numpy as np
 import jaxdata as jd
 from benchmarks.recipes import sides
 from benchmarks.report import show
-from benchmarks.tokens.corpus import FIVE_FIELDS, SEQ_LEN, TWO_FIELDS, Corpus
-from benchmarks.tokens.measures import rate
+from benchmarks.tokens.corpus import FIVE_FIELDS, SEQ_LEN, TWO_FIELDS, Corpus, Job, write_index
+from benchmarks.tokens.sides import jaxdata_batches
+from benchmarks.tokens.timing import in_turns, measure_of, ratio
 
 
-def rates(every: dict, warm: list, options) -> dict:
-    found = defaultdict(list)
-    for seed, (name, side) in product(range(options.rounds), every.items()):
-        for corpus in warm:
-            corpus.warm()
-        with closing(side(seed)) as batches:
-            next(batches)
-            rate(batches, options.seconds / 2)
-            found[name].append(rate(batches, options.seconds))
-    return found
-
-
-def mixture_ratio(corpus: Corpus, title: str, make, fields, options, sharding) -> float:
-    shards = corpus.in_shards(30)
-    one = make(jd.load(corpus.prefix)).select(*(name for name in fields if name != "source"))
+def mixture_ratio(job: Job, title: str, make, options) -> float:
+    shards = job.corpus.in_shards(30)
     sources = {str(k): make(jd.load(shard.prefix)) for k, shard in enumerate(shards)}
-    weights = {name: 1 + k % 5 for k, name in enumerate(sources)}
+    mixture = jd.mix(sources, {name: 1 + k % 5 for k, name in enumerate(sources)}, seed=0)
+    alone = replace(job, fields=tuple(name for name in job.fields if name != "source"))
     every = {
-        "one source": partial(sides.endless, one, sharding),
-        "30 sources": lambda seed: sides.endless(
-            jd.mix(sources, weights, seed=seed).select(*fields), sharding, 0, False
-        ),
+        "one source": measure_of(jaxdata_batches, alone, rows=make(jd.load(job.corpus.prefix))),
+        "30 sources": measure_of(jaxdata_batches, job, shards, rows=mixture, shuffle=False),
     }
-    found = show(f"{title}, million tokens a second", rates(every, [corpus, *shards], options))
-    return found["30 sources"] / found["one source"]
+    show(f"{title}, million tokens a second", rates := in_turns(every, options))
+    return ratio(rates, "30 sources", "one source")
 
 
 def checked_fill(corpus: Corpus, batches) -> float:
@@ -64,12 +51,9 @@ def checked_fill(corpus: Corpus, batches) -> float:
 def planning_seconds(folder, count: int, rounds: int) -> dict:
     """Over a sparse shard, since planning reads only the index."""
     lengths = (1 + np.random.default_rng(0).lognormal(6.0, 1.1, count)).astype(np.int64)
-    prefix, ends = folder / f"lengths_{count}", 2 * lengths.cumsum()
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1)
-    arrays = lengths.astype("<i4"), ends - 2 * lengths, np.arange(count + 1)
-    prefix.with_suffix(".idx").write_bytes(header + b"".join(each.tobytes() for each in arrays))
+    write_index(prefix := folder / f"lengths_{count}", lengths)
     with open(prefix.with_suffix(".bin"), "wb") as file:
-        file.truncate(ends[-1])
+        file.truncate(2 * lengths.sum())
     every = {
         "jaxdata": lambda: jd.load(prefix).pack(SEQ_LEN, overflow="split"),
         "np.argsort": partial(np.argsort, lengths.astype(np.int32)),
@@ -91,24 +75,25 @@ def run(options, sharding) -> list:
         ("packed", pack, (*FIVE_FIELDS, "source")),
         ("inputs and targets", windows, TWO_FIELDS),
     ):
-        ratio = mixture_ratio(corpus, title, make, fields, options, sharding)
-        results.append((f"30 sources over one: {title}", ratio, ">=", 0.8))
+        found = mixture_ratio(Job(corpus, sharding, fields), title, make, options)
+        results.append((f"30 sources over one: {title}", found, ">=", 0.8))
 
-    packed = pack(jd.load(corpus.prefix))
-    every = {"jaxdata": partial(sides.endless, packed, sharding)}
+    job = Job(corpus, sharding, FIVE_FIELDS)
+    every = {"jaxdata": partial(jaxdata_batches, rows=pack(jd.load(corpus.prefix)))}
     for name, settings in sides.GRAIN_SETTINGS.items():
-        every[f"Grain, {name}"] = partial(sides.grain_batches, corpus, sharding, **settings)
+        every[f"Grain, {name}"] = partial(sides.grain_batches, **settings)
     fills = {}
     for name, side in every.items():
-        with closing(side(0)) as batches:
+        with closing(side(job, 0)) as batches:
             fills[name] = [checked_fill(corpus, batches)]
     fills = show("Fill of 16 batches, percent", fills)
-    speeds = show("Packed, million tokens a second", rates(every, [corpus], options))
+    rates = in_turns({name: measure_of(side, job) for name, side in every.items()}, options)
+    speeds = show("Packed, million tokens a second", rates)
     fill, speed = fills.pop("jaxdata"), speeds.pop("jaxdata")
     small, large = (planning_seconds(options.folder, n, 3) for n in (10**6, 10**7))
     return [
         *results,
-        ("packed, over Grain's best", speed / max(speeds.values()), ">=", 10),
+        ("packed, over Grain's best", speed / max(speeds.values()), ">=", 15),
         ("fill, percent", fill, ">=", 99.5),
         ("fill less Grain's best, points", fill - max(fills.values()), ">=", 0),
         ("planning, over np.argsort", large["jaxdata"] / large["np.argsort"], "<=", 10),

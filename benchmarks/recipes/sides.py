@@ -2,8 +2,8 @@
 
 import numpy as np
 
-import jaxdata as jd
-from benchmarks.tokens.corpus import BATCH_SIZE, SEQ_LEN, Corpus
+from benchmarks.tokens.corpus import BATCH_SIZE, SEQ_LEN, Corpus, Job
+from benchmarks.tokens.sides import from_grain
 
 GRAIN_SETTINGS = {
     "256 bins": {"bins": 256},
@@ -11,12 +11,6 @@ GRAIN_SETTINGS = {
     "256 bins, 2 threads": {"bins": 256, "threads": 2},
     "256 bins, 2 worker processes": {"bins": 256, "workers": 2},
 }
-
-
-def endless(rows: jd.Dataset, sharding, seed: int, shuffle: bool = True):
-    loader = jd.Loader(rows, BATCH_SIZE, shuffle=shuffle, seed=seed, epochs=None, sharding=sharding)
-    with loader.iter() as batches:
-        yield from batches
 
 
 class PieceSource:
@@ -58,10 +52,10 @@ def five_fields(batch):
     }
 
 
-def grain_batches(corpus: Corpus, sharding, seed: int, bins: int, threads=0, workers=0):
+def grain_batches(job: Job, seed: int, bins: int, threads=0, workers=0):
     import grain
 
-    pieces = grain.MapDataset.source(PieceSource(corpus)).shuffle(seed).repeat()
+    pieces = grain.MapDataset.source(PieceSource(job.corpus)).shuffle(seed).repeat()
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=500 * bool(threads))
     rows = grain.experimental.BestFitPackIterDataset(
         pieces.to_iter_dataset(options),
@@ -69,13 +63,4 @@ def grain_batches(corpus: Corpus, sharding, seed: int, bins: int, threads=0, wor
         num_packing_bins=bins,
         seed=seed,
     )
-    batches = rows.batch(BATCH_SIZE).map(five_fields)
-    if workers:
-        batches = batches.mp_prefetch(
-            grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2)
-        )
-    iterator = iter(grain.experimental.device_put(batches, sharding))
-    try:
-        yield from iterator
-    finally:
-        iterator.close()
+    return from_grain(rows.batch(BATCH_SIZE).map(five_fields), job, workers, device_prefetch=True)

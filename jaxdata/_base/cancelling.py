@@ -1,5 +1,7 @@
 """Lets long work in a background thread end early, once nobody wants its result."""
 
+import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +20,11 @@ class Cancelled(BaseException):
 def check_wanted() -> None:
     if unwanted.get()():
         raise Cancelled
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def side_by_side(jobs: Sequence[Callable[[], T]], threads: int) -> list[T]:

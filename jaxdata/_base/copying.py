@@ -10,7 +10,7 @@ _PIECES = (4096, 512, 64, 8, 1)
 _WIDEST_ITEM = 2**15
 
 
-def at_every_byte(data: Array, dtype: str) -> Array:
+def _at_every_byte(data: Array, dtype: str) -> Array:
     """A view of bytes whose item i begins at byte i, so items may be unaligned and may overlap."""
     return np.ndarray((len(data) - np.dtype(dtype).itemsize + 1,), dtype, data, strides=(1,))
 
@@ -40,8 +40,8 @@ def copy_runs(out: Array, places: Ints, source: Array, starts: Ints, sizes: Ints
             these = these.repeat(counts)
             # A run's last piece steps back to end with it, and copies some bytes twice.
             within = np.minimum(expand(0, counts) * piece, sizes[these] - piece)
-            pieces = at_every_byte(source, f"V{piece}")[starts[these] + within]
-            at_every_byte(out, f"V{piece}")[places[these] + within] = pieces
+            pieces = _at_every_byte(source, f"V{piece}")[starts[these] + within]
+            _at_every_byte(out, f"V{piece}")[places[these] + within] = pieces
 
 
 def _rows(data: Array, size: int) -> Array:

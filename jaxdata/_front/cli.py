@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from jaxdata import __version__
+from jaxdata._base.cancelling import cores
 from jaxdata._base.errors import DataError
 from jaxdata._base.reader import Item
 from jaxdata._datasets.load import stream
@@ -202,8 +203,7 @@ def _tokenize(source: Source, options: argparse.Namespace) -> dict[str, Any]:
             fields = (step.field,) if format in ("parquet", "arrow") else None
             yield from stream(path, format=format)._flow(0, fields)
 
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    workers = partial(local_workers, count=options.workers or cores)
+    workers = partial(local_workers, count=options.workers or cores())
     if options.ray:
         workers = partial(ray_workers, address=options.ray, most=options.workers)
     manifest, tally = run_job(items(), step, out, options.shard_size, workers, meter)

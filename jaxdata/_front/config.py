@@ -75,7 +75,7 @@ def _loader(config: Any, folder: str, overrides: Mapping[str, Any]) -> Loader:
         if data.get(name) is None:
             raise ValueError(f"data.{name} is missing. Add it.")
     if isinstance(data.get("shuffle"), Mapping):
-        data["shuffle"] = Blocks(**arguments_in("shuffle", data["shuffle"], parameters(Blocks)))
+        data["shuffle"] = Blocks(**arguments_in("shuffle", data["shuffle"], parameters(Blocks), 2))
     dataset = with_fields(_dataset(data, folder), data)
     if flag("maxtext", data.get("maxtext", False)):
         dataset = dataset.map(maxtext, batched=True)

@@ -35,13 +35,13 @@ def check_keys(section: str, given: Mapping[Any, Any], known: Collection[str]) -
             )
 
 
-def arguments_in(key: str, value: Any, names: list[str]) -> dict[str, Any]:
-    """A key holds its arguments by name, or just the first, which must be there."""
-    if not isinstance(value, Mapping):
-        return {names[0]: value}
+def arguments_in(key: str, value: Any, names: list[str], needed: int = 1) -> dict[str, Any]:
+    """A key holds its arguments by name, or just the first. The first `needed` must be there."""
+    value = value if isinstance(value, Mapping) else {names[0]: value}
     check_keys(f"data.{key}", value, names)
-    if names[0] not in value and key != "cache":
-        raise ValueError(f"data.{key}.{names[0]} is missing. Add it.")
+    for name in names[:needed]:
+        if name not in value:
+            raise ValueError(f"data.{key}.{name} is missing. Add it.")
     return dict(value)
 
 
@@ -79,7 +79,7 @@ def dataset_of(own: Any, shared: Mapping[str, Any], folder: str, section: str) -
 def load_options(settings: Mapping[str, Any], folder: str) -> dict[str, Any]:
     options = {name: settings[name] for name in _LOAD if is_given(settings.get(name))}
     if "cache" in options and not isinstance(options["cache"], Cache):
-        given = arguments_in("cache", options["cache"], parameters(Cache))
+        given = arguments_in("cache", options["cache"], parameters(Cache), needed=0)
         if isinstance(given.get("dir"), str | os.PathLike):
             given["dir"] = os.path.join(folder, os.path.expanduser(given["dir"]))
         options["cache"] = Cache(**given)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxdata._base.errors import MissingFileError
 
-_LARGEST = 2**24
+_LARGEST, _MOST_VALUES = 2**24, 10**6
 
 
 def read_document(path: str) -> Any:
@@ -51,20 +51,36 @@ def _yaml(text: str) -> Any:
             _once_each((key.value, None) for key, _ in node.value if isinstance(key.value, str))
             return super().construct_mapping(node, deep)
 
+        def flatten_mapping(self, node: yaml.MappingNode) -> None:
+            super().flatten_mapping(node)
+            if len(node.value) > _MOST_VALUES:
+                raise ValueError(f"its merges make over {_MOST_VALUES:,} values. Write them out.")
+
         def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
             # YAML 1.1 would read 010 as 8.
             return int(node.value) if node.value.isdigit() else super().construct_yaml_int(node)
 
     Reader.add_constructor("tag:yaml.org,2002:int", Reader.construct_yaml_int)
     # The trainer's sections may have tags of its own. They stay nodes, which no setting accepts.
-    Reader.add_multi_constructor("", lambda reader, tag, node: node)
+    Reader.add_multi_constructor("", lambda reader, tag, node: yaml.ScalarNode(tag, None))
     try:
         documents = [each for each in yaml.load_all(text, Reader) if each is not None]
     except yaml.YAMLError as error:
         raise ValueError(str(error).replace('in "<unicode string>", ', "at ")) from None
     if len(documents) > 1:
         raise ValueError("it has several documents, parted by ---. Keep one.")
+    _check_size(documents[0].get("data") if documents and isinstance(documents[0], dict) else None)
     return documents[0] if documents else None
+
+
+def _check_size(section: Any) -> None:
+    """A few lines of aliases can stand for billions of values, or for a list that holds itself."""
+    waiting, count = [section], 1
+    while waiting:
+        if isinstance(value := waiting.pop(), dict | list | tuple):
+            waiting += value.values() if isinstance(value, dict) else value
+            if (count := count + len(value)) > _MOST_VALUES:
+                raise ValueError(f"its aliases make over {_MOST_VALUES:,} values. Write them out.")
 
 
 _PARSERS: dict[str, Any] = {

@@ -4,9 +4,12 @@ import json
 import math
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from jaxdata._front.job import Tally
 
 _MOST_ITEMS, _MOST_CHARACTERS = 24, 600
 
@@ -83,7 +86,7 @@ class Meter:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def __call__(self, tally: Any, last: bool = False) -> None:
+    def __call__(self, tally: "Tally", last: bool = False) -> None:
         if not last and time.monotonic() - self._shown < (0.2 if self._live else 10):
             return
         self._shown, seconds = time.monotonic(), max(self.seconds, 1e-3)

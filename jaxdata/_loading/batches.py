@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -15,6 +16,8 @@ from jaxdata._loading.layout import Path, leaves, nested
 from jaxdata._loading.placement import VALID, Batch, Placement, Share, UnevenBatchError
 from jaxdata._order.passes import SHORT_MEND, Pass, Place
 from jaxdata._order.ramp import Shape
+
+_MOST_ROWS = 2**28
 
 Served = tuple[Batch | None, Place | None]
 """A step's batch, or None past the end; and the place after it, where only reading can tell."""
@@ -91,6 +94,11 @@ class Batches(ABC):
 
     def share(self, step: int, lead: Shape, layout: Schema) -> Share:
         shapes = {path: field.shape or () for path, field in self.arrays(layout).items()}
+        if prod(lead) > _MOST_ROWS:
+            raise ValueError(
+                f"The batch at step {step:,} has {prod(lead):,} rows, but the most is"
+                f" {_MOST_ROWS:,}. Lower batch_size."
+            )
         try:
             return self.placement.share(lead, shapes)
         except UnevenBatchError as error:

@@ -30,7 +30,7 @@ from jaxdata._loading.strategies import BatchStrategy, sizes_of
 from jaxdata._loading.traces import Trace
 from jaxdata._order.blocks import Blocks, shuffle_value
 from jaxdata._order.passes import MOST_EPOCHS, Pass, is_endless
-from jaxdata._order.skips import runs_of
+from jaxdata._order.skips import steps_named
 
 Size = int | tuple[int, ...]
 
@@ -91,8 +91,8 @@ class Loader:
             epochs=None if is_endless(size) else epochs,
             last=choice("last", last, "partial", "drop", "pad"),
         )
-        self._prefetch = integer("prefetch", prefetch)
-        self._threads = integer("threads", threads, least=1)
+        self._prefetch = integer("prefetch", prefetch, most=2**16)
+        self._threads = integer("threads", threads, least=1, most=2**10)
         if order.shuffle and isinstance(data, Stream):
             raise ValueError(
                 "shuffle=True needs a dataset. Shuffle a stream with stream.shuffle(seed,"
@@ -194,7 +194,7 @@ class Loader:
         The other steps keep their numbers, and a state loads with any steps skipped.
         """
         self._check_indexed("skip")
-        runs = runs_of(steps)
+        runs = steps_named(steps)
         if runs:
             self._batch_step(max(run[-1] for run in runs))
         return self._with(order=replace(self._order, skips=self._order.skips.including(runs)))

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import threading
 import time
 import weakref
@@ -12,7 +11,7 @@ from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
 
-from jaxdata._base.cancelling import Cancelled, unwanted
+from jaxdata._base.cancelling import Cancelled, cores, unwanted
 from jaxdata._loading.batches import Served, Work
 
 # A thread may be stuck in a user's code, and the garbage collector may have interrupted code that
@@ -61,9 +60,8 @@ class Prefetcher:
         atexit.unregister(_stop_all)
         atexit.register(_stop_all)
         _running.add(self)
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         for number in range(0 if _exiting.is_set() else min(threads, self._depth)):
-            serve = partial(self._serve, spare=number >= max(cores - 1, 1))
+            serve = partial(self._serve, spare=number >= max(cores() - 1, 1))
             thread = threading.Thread(target=serve, name="jaxdata-prefetch", daemon=True)
             self._threads.append(thread)
             try:

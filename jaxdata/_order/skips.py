@@ -8,7 +8,7 @@ from typing import Any
 from jaxdata._base.arguments import integer
 
 
-def runs_of(steps: Iterable[int]) -> list[range]:
+def steps_named(steps: Iterable[int]) -> list[range]:
     """The steps that a user names, checked."""
     if isinstance(steps, range) and steps.step == 1 and steps:
         return [range(integer("A skipped step", steps.start), steps.stop)]

@@ -37,7 +37,7 @@ class Maps:
         self._sizes = np.array([file.size for file in self._files])
         self._maps = [file.map() for file in self._files]
         self.remote = any(file.is_remote for file in self._files)
-        self._filled, self._cold = np.empty(0, np.int64), False
+        self._filled, self._cold = np.empty(0, np.int64), self.remote
         self._watched = Watched(self._files) if len(self._files) > _FEW_FILES else None
         self._addresses = np.array([each.address for each in self._maps])
         self.address = int(self._addresses.min())
@@ -87,7 +87,8 @@ class Maps:
             if unit < width:
                 places *= width // unit
             places += firsts
-            if self.remote or self._is_cold(items, places):
+            self._cold = self._cold or not readahead.seem_cached(items, places)
+            if self._cold:
                 addresses = (self.address + phase) + unit * places.ravel()
                 if self.remote:
                     self._fill(np.broadcast_to(among, places.shape).ravel(), addresses, width)
@@ -99,13 +100,6 @@ class Maps:
             return np.stack([each.view(f"u{unit}") for each in parts], -1).view(dtype)[..., 0]
 
         return take
-
-    def _is_cold(self, items: Array, places: Ints) -> bool:
-        if not self._cold:
-            waits = readahead.disk_waits()
-            items.take(places.ravel()[:: -(-places.size // readahead.PROBES)], mode="clip")
-            self._cold = readahead.disk_waits() != waits
-        return self._cold
 
     def _fill(self, among: Ints, addresses: Ints, width: int) -> None:
         """Fetches the pages of remote files that these items lie in."""
@@ -173,7 +167,8 @@ class _Ranges:
             maps.check(which)
         if self._cached is None:
             # The middle of a range, since its ends share pages with rows read before.
-            self._cached = readahead.seem_cached(ranges[:, 0] + ranges[:, 1] // 2)
+            middles = ranges[:, 0] - maps.address + ranges[:, 1] // 2
+            self._cached = readahead.seem_cached(np.asarray(maps), middles)
         if not self._cached:
             readahead.fetch(*ranges.T)
         waits = readahead.disk_waits()

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from jaxdata._base.arrays import Ints, expand
+from jaxdata._base.arrays import Array, Ints, expand
 
 if sys.platform != "win32":
     import resource
@@ -27,8 +27,7 @@ if sys.platform == "linux":
 _PROCESS_MADVISE, _RANGES_A_CALL = 440, 1024
 # Linux cuts each request down to the disk's read-ahead size, which is this by default.
 _LARGEST_REQUEST = 128 * 1024
-PROBES = 16
-_byte_at = ctypes.c_char.from_address
+_PROBES = 16
 
 
 def expect_jumps(address: int, size: int) -> None:
@@ -72,17 +71,12 @@ def _fetch_in_one_call(ranges: Ints) -> bool:
     return False
 
 
-def seem_cached(addresses: Ints) -> bool:
-    """Touches a few of these addresses, and stops soon after one has waited for the disk.
+def seem_cached(memory: Array, places: Ints) -> bool:
+    """Touches a few of these places in some maps, and notes whether that waited for the disk.
 
     Fetching cached pages would cost more than copying them. `mincore` can't say which those are:
     it calls every page cached in a file that the process may not write.
     """
     waits = disk_waits()
-    probes = addresses[:: -(-len(addresses) // PROBES)].tolist()
-    for group in probes[:2], probes[2:]:
-        for address in group:
-            _ = _byte_at(address).value
-        if disk_waits() != waits:
-            return False
-    return True
+    memory.take(places.ravel()[:: -(-places.size // _PROBES)], mode="clip")
+    return disk_waits() == waits

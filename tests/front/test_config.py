@@ -191,3 +191,27 @@ def test_recipes_that_cannot_work(tmp_path, monkeypatch, data, message):
     jd.write("s", [range(50)])
     with pytest.raises(ValueError, match=message):
         jd.from_config({"data": {"train": "s", "batch_size": 2, **data}})
+
+
+def laughs(form):
+    lines = ["a0: &a0 {x: 1}", *(f"a{k}: &a{k} {form(f'*a{k - 1}, ' * 9)}" for k in range(1, 30))]
+    return "\n".join([*lines, "data: {batch_size: 1, train: *a29}"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (laughs("[{}]".format), "aliases make over"),
+        (laughs("{{<<: [{}]}}".format), "(merges make over|go together)"),  # By PyYAML's version.
+        ("data: &d {batch_size: 1, train: s, zip: {a: *d}}", "aliases make over"),
+        ("data: {batch_size: 1, train: s, pad: 2, shuffle: {size: 2}}", "lanes is missing"),
+        ("data: {batch_size: 1, train: s, pad: 2, prefetch: 10000000000}", "at most 65,536"),
+        ("data: {batch_size: 2147483648, train: s, pad: 2, last: pad}", "Lower batch_size"),
+    ],
+    ids=range(6),
+)
+def test_a_small_file_cant_ask_for_endless_work(tmp_path, text, message):
+    jd.write(tmp_path / "s", [[1]])
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ValueError, match=f"run.yaml.*{message}"):
+        jd.from_config(tmp_path / "run.yaml")

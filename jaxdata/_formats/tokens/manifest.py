@@ -22,6 +22,7 @@ _KIND = "jaxdata-manifest"
 _MARK = re.compile(rb'"format"\s*:\s*"%s"' % _KIND.encode())
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
+_Path = Annotated[str, msgspec.Meta(pattern=r"^[^\0]*$")]
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
@@ -30,11 +31,11 @@ class Vocabulary(msgspec.Struct, frozen=True):
     name: str
     sha256: str
     size: _Count | None = None
-    file: str | None = None
+    file: _Path | None = None
 
 
 class Stored(msgspec.Struct, frozen=True):
-    path: str
+    path: _Path
     bytes: _Count
     sha256: str | None
 

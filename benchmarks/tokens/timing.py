@@ -1,0 +1,58 @@
+"""Rates in million tokens a second, from sides that take turns."""
+
+import time
+from collections import defaultdict
+from contextlib import closing
+from statistics import median
+
+import jax
+
+
+def rate(batches, seconds: float) -> float:
+    """A batch counts once it is ready on the devices."""
+    began, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - began) < seconds:
+        count += jax.block_until_ready(next(batches))["inputs"].size
+    return count / elapsed / 1e6
+
+
+def steady_rate(batches, seconds: float) -> float:
+    with closing(batches):
+        next(batches)  # Starts any workers.
+        rate(batches, seconds * 0.75)  # Maps the pages, and drains what was prefetched.
+        return rate(batches, seconds)
+
+
+def measure_of(side, job, files=(), **settings):
+    """A measure is a function of a seed and of the seconds that it may take."""
+
+    def measure(seed: int, seconds: float) -> float:
+        for corpus in files or [job.corpus]:
+            corpus.warm()
+        return steady_rate(side(job, seed, **settings), seconds)
+
+    return measure
+
+
+def in_turns(measures: dict, options) -> dict:
+    rates = defaultdict(list)
+    for seed in range(options.rounds):
+        for name, measure in measures.items():
+            rates[name].append(measure(seed, options.seconds))
+    return rates
+
+
+def best_of(peer: str, settings: dict, options) -> dict:
+    """The quickest of a peer's settings, from a trial of each."""
+    trials = {name: measure(0, options.seconds) for name, measure in settings.items()}
+    print(
+        f"  {peer}:", "; ".join(f"{name} {rate:.1f}" for name, rate in trials.items()), flush=True
+    )
+    best = max(trials, key=trials.get)
+    return {f"{peer}, {best}": settings[best]}
+
+
+def ratio(rates: dict, ours: str, *others: str) -> float:
+    """The median over the rounds, against the quickest side whose name begins with any of these."""
+    best = max((name for name in rates if name.startswith(others)), key=lambda n: median(rates[n]))
+    return median(a / b for a, b in zip(rates[ours], rates[best], strict=True))

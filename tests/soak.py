@@ -1,0 +1,160 @@
+"""Random recipes, meshes, process counts, kills and resumes, against the naive reference.
+
+    python -m tests.soak [--minutes 20] [--seed 0]
+
+This process loads without a pause, and its memory, threads and descriptors must stay flat. Beside
+it, clusters on loopback are killed at random, and each carries on from the last one's state.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax
+import numpy as np
+import psutil
+from jax.experimental.multihost_utils import sync_global_devices
+
+from tests import recipes
+from tests.oracle import ROOT
+
+STEPS = 24
+
+
+def random_sharding(rng):
+    devices = rng.choice([list(range(8)), [5, 0, 7, 2, 1, 6, 3, 4]])
+    shape = rng.choice([(8, 1), (4, 2)])
+    spec = rng.choice([("a",), ("a", "b"), (("a", "b"),), ("b",), ()])
+    mesh = jax.sharding.Mesh(np.array(jax.devices())[devices].reshape(shape), ("a", "b"))
+    return rng.choice([None, *[jax.NamedSharding(mesh, jax.P(*spec))] * 5])
+
+
+def check(batch, expected):
+    assert batch.keys() == expected.keys()
+    for name, array in batch.items():
+        assert (array.shape, array.dtype) == (expected[name].shape, expected[name].dtype)
+        for shard in array.addressable_shards:
+            assert np.array_equal(shard.data, expected[name][shard.index]), name
+
+
+def places(place, folder, rng):
+    """Checks batches without end, and gives the place after each: a recipe, a count and a state."""
+    seed, done, state = place
+    while True:
+        case, held = recipes.random_case(seed, folder), []
+        steps = case.steps(STEPS)
+        settings = {"prefetch": rng.choice([0, 1, 3, 8]), "threads": rng.randint(1, 4)}
+        batches = case.loader(sharding=random_sharding(rng), **settings).iter(state=state)
+        for step in steps[done:][: rng.randint(1, STEPS)]:
+            assert batches.step == step, (seed, batches.step, step)
+            held.append((next(batches), case.batch(step)))
+            check(*held[-1])
+            done, state = done + 1, json.loads(json.dumps(batches.get_state()))
+            yield seed, done, state
+        if done == len(steps) and case.steps(STEPS + 1) == steps:
+            assert next(batches, None) is None, seed
+        for batch, expected in held[::4]:
+            check(batch, expected)
+        if rng.random() < 0.5:  # The others are just dropped.
+            batches.close()
+        if done == len(steps):
+            seed, done, state = seed + 1, 0, None
+
+
+def cluster_member(folder, port, count, index, seed):
+    jax.config.update("jax_num_cpu_devices", 8 // count)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        count,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+    saved = Path(folder, "place.json")
+    for place in places(json.loads(saved.read_text()), folder, random.Random(seed)):
+        sync_global_devices("step")
+        if index == 0:
+            saved.with_suffix(".new").write_text(json.dumps(place))
+            saved.with_suffix(".new").replace(saved)
+
+
+def kill_clusters(folder, rng, end, tally):
+    saved = Path(folder, "place.json")
+    saved.write_text(json.dumps([first := rng.randrange(10**9), 0, None]))
+    while time.monotonic() < end:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        count, seed, before = rng.choice([1, 2, 4]), rng.randrange(10**9), saved.read_text()
+        code = "from tests.soak import cluster_member as run; run({!r}, {}, {}, {}, {})"
+        codes = [code.format(folder, port, count, index, seed) for index in range(count)]
+        quiet = {"cwd": ROOT, "stdout": subprocess.DEVNULL}
+        members = [subprocess.Popen([sys.executable, "-c", each], **quiet) for each in codes]
+        try:
+            for _ in range(1800):
+                if saved.read_text() != before or any(m.poll() is not None for m in members):
+                    break
+                time.sleep(0.1)
+            time.sleep(rng.uniform(0, 15))
+            healthy = saved.read_text() != before and all(m.poll() is None for m in members)
+        finally:
+            for member in members:
+                member.kill()
+            for member in members:
+                member.wait()
+        tally[f"kills of {count} processes" if healthy else "FAILED clusters"] += 1
+        tally["recipes in clusters"] = json.loads(saved.read_text())[0] - first
+        if not healthy:
+            print("A cluster failed, after", saved.read_text())
+            return
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", 8)
+    warnings.simplefilter("error")
+    rng, tally, process = random.Random(options.seed), Counter(), psutil.Process()
+    samples, began = [], time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        recipes.write_corpus(folder)
+        end, first = began + 60 * options.minutes, rng.randrange(10**9)
+        arguments = folder, random.Random(rng.random()), end, tally
+        (killer := threading.Thread(target=kill_clusters, args=arguments)).start()
+        served = places((first, 0, None), folder, rng)
+        while time.monotonic() < end and killer.is_alive():
+            *_, place = itertools.islice(served, 50)
+            tally["batches here"] += 50
+            tally["recipes here"] = place[0] - first
+            memory = process.memory_info()
+            used = (memory.rss - memory.shared) / 1e6, process.num_threads(), process.num_fds()
+            samples.append(used)
+        killer.join()
+    print(f"{(time.monotonic() - began) / 60:.1f} minutes:", dict(tally))
+    quarters, flat = np.array_split(samples, 4), True
+    for k, (name, slack) in enumerate({"private MB": 10, "threads": 2, "descriptors": 2}.items()):
+        middles = [median(each[:, k]) for each in quarters]
+        print(f"{name}, by quarter:", *(f"{each:.0f}" for each in middles))
+        flat &= middles[3] <= middles[1] + slack
+    return int(not flat or time.monotonic() < end or "FAILED clusters" in tally)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
