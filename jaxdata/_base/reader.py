@@ -159,9 +159,13 @@ class Root(Reader):
     def trace(self, parts: Parts) -> Traced:
         paths, edges = self.files()
         which, documents = locate(edges, parts.document)
-        ends = np.where(parts.start == WHOLE, np.array(None), [parts.start, parts.stop]).tolist()
+        ends = np.stack([parts.start, parts.stop])
+        if (whole := parts.start == WHOLE).any():
+            ends = np.where(whole, np.array(None), ends)
         named = parts.source.tolist(), [paths[k] for k in which.tolist()], documents.tolist()
-        return [[Span._make(values)] for values in zip(*named, *ends, strict=True)]
+        return [
+            [tuple.__new__(Span, values)] for values in zip(*named, *ends.tolist(), strict=True)
+        ]
 
     def holders(self, sought: Sought, stop: int) -> Ints:
         return sought(*self.files())

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -148,7 +148,7 @@ class TrainingRows(Reader):
         about = parts.epoch[spans.row], parts.source[spans.row]
         found = self.source.trace(Parts(spans.document, spans.start, spans.stop, *about))
         edges = spans.row.searchsorted(np.arange(len(parts.document) + 1)).tolist()
-        return [list(chain.from_iterable(found[a:b])) for a, b in pairwise(edges)]
+        return [[span for spans in found[a:b] for span in spans] for a, b in pairwise(edges)]
 
     def holders(self, sought: Sought, stop: int) -> Ints:
         documents = self.source.holders(sought, len(self.source))
