@@ -246,3 +246,24 @@ def test_pairs_are_never_parted(corpus):
     assert len(jd.zip({"a": chosen.pack(5), "b": chosen.pack(5, carry=())})) == 2
     batch = jd.Loader(jd.zip({"chosen": chosen.pad(3), "rejected": rejected.pad(3)}), 4)[0]
     assert [batch[side]["inputs"][2].tolist() for side in batch] == [[6, 7, 8], [7, 8, 0]]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_rows_with_very_little_padding(corpus, masked):
+    """These are laid out in another way."""
+    rng = np.random.default_rng(0)
+
+    def both(lengths):
+        rows = [{"tokens": each} for each in oracle.counting_documents(lengths.tolist())]
+        for row in rows if masked else ():
+            row["loss_mask"] = [token % 3 > 0 for token in row["tokens"]]
+        return rows, jd.Dataset.from_rows(rows) if masked else corpus(rows)
+
+    rows, data = both(lengths := rng.integers(3, 400, 150))
+    plan = oracle.spec.packed_rows(lengths.tolist(), 256)
+    oracle.assert_same(data.pack(256, overflow="split").read(), oracle.laid_out(rows, plan, 256))
+    assert 0 < 256 * len(plan) - lengths.sum() < 256 * len(plan) / 64
+    rows, data = both(rng.integers(254, 257, 20))
+    for side in "left", "right":
+        expected = oracle.laid_out(rows, [[(k, 0)] for k in range(20)], 256, side == "left")
+        oracle.assert_same(data.pad(256, side=side).read(), expected)

@@ -133,3 +133,9 @@ def test_bad_arguments(corpus):
         documents.windows(4, tail="keep")
     with pytest.raises(TypeError, match="needs documents"):
         documents.windows(4).windows(2)
+
+
+def test_as_many_documents_as_sequences_need_not_be_one_each(tmp_path):
+    documents = oracle.counting_documents([0, 0, 9, 3, 0, 6, 2])
+    oracle.write_shard(tmp_path / "s", documents, dialect="sentences")
+    oracle.assert_same(jd.load(tmp_path).windows(2).read(), oracle.windows(documents, 2))
