@@ -81,8 +81,8 @@ def damaged_json(tree, rng):
     return json.dumps(damaged_tree(tree, rng)).encode()
 
 
-def attempt(read, errors, name=""):
-    """What `read` gives, or None after an error that is one of ours and names the file."""
+def attempt(read, errors, name):
+    """What `read` gives, or None after an error that is one of ours and has `name`."""
     try:
         return read()
     except errors as error:
@@ -110,12 +110,13 @@ def index(rng):
 
 
 def manifest(rng):
-    Path("damaged.json").write_bytes(damaged_json(json.loads(Path("whole.json").read_text()), rng))
+    damaged = damaged_json(json.loads(Path("whole.json").read_text()), rng)
+    Path("damaged.json").write_bytes(damaged)
     # Without its mark it is just a file of JSON, which has no tokens.
-    read = attempt(lambda: jd.load("damaged.json").read(), jd.DataError)
-    if found := read and isinstance(read.get("tokens"), list) and read["tokens"]:
-        assert [each.tolist() for each in found] == DOCUMENTS + DOCUMENTS[:3], found
-    return found
+    read = attempt(lambda: jd.load("damaged.json").read(), jd.DataError, "/")
+    if read is not None and "shards" not in read and b"jaxdata-manifest" in damaged:
+        assert [each.tolist() for each in read["tokens"]] == DOCUMENTS + DOCUMENTS[:3], read
+    return read
 
 
 def state(rng):
@@ -124,7 +125,9 @@ def state(rng):
     data, shuffle = rng.choice([(rows, True), (rows, jd.Blocks(2, 2)), (mixture, False)])
     loader = jd.Loader(data, {0: 2, 2: 3}, shuffle=shuffle, epochs=None, sharding=HOST, prefetch=0)
     given, check = damaged_tree(loader.state(4), rng), rng.random() < 0.8
-    if (batches := attempt(lambda: loader.iter(state=given, check=check), jd.StateError)) is None:
+    if (
+        batches := attempt(lambda: loader.iter(state=given, check=check), jd.StateError, "state")
+    ) is None:
         return None
     # Any epoch is a place to start from. Unless that was asked for, no other step is.
     assert batches.step == given["step"] and (batches.step == 4 or not check), given
@@ -179,10 +182,12 @@ def config(rng):
             return [next(batches, {}) for _ in range(2)]
 
     errors = ValueError, TypeError, IndexError, FileNotFoundError
-    for batch in (found := attempt(first_batches, errors)) or ():
-        if batch.keys() >= {"inputs", "targets", "loss_mask"} and "megatron" not in tree["data"]:
-            mask = batch["loss_mask"] & (batch["inputs"] < 11)
-            assert (batch["targets"][mask] == batch["inputs"][mask] + 1).all()
+    for batch in (found := attempt(first_batches, errors, "run.")) or ():
+        if batch.keys() >= {"inputs", "targets"}:
+            # A token follows the one below it, unless that ends its document.
+            ends = [each[-1] for each in DOCUMENTS if each]
+            inner = (batch["targets"] > 0) & ~np.isin(batch["inputs"], ends)
+            assert (batch["targets"][inner] == batch["inputs"][inner] + 1).all()
     return found
 
 

@@ -29,8 +29,9 @@ import numpy as np
 import psutil
 from jax.experimental.multihost_utils import sync_global_devices
 
+import jaxdata as jd
 from tests import recipes
-from tests.oracle import ROOT
+from tests.oracle import ROOT, spec
 
 STEPS = 24
 
@@ -38,9 +39,9 @@ STEPS = 24
 def random_sharding(rng):
     devices = rng.choice([list(range(8)), [5, 0, 7, 2, 1, 6, 3, 4]])
     shape = rng.choice([(8, 1), (4, 2)])
-    spec = rng.choice([("a",), ("a", "b"), (("a", "b"),), ("b",), ()])
+    axes = rng.choice([("a",), ("a", "b"), (("a", "b"),), ("b",), ()])
     mesh = jax.sharding.Mesh(np.array(jax.devices())[devices].reshape(shape), ("a", "b"))
-    return rng.choice([None, *[jax.NamedSharding(mesh, jax.P(*spec))] * 5])
+    return rng.choice([None, *[jax.NamedSharding(mesh, jax.P(*axes))] * 5])
 
 
 def check(batch, expected):
@@ -93,6 +94,34 @@ def cluster_member(folder, port, count, index, seed):
             saved.with_suffix(".new").replace(saved)
 
 
+def moves_on(saved, before, members):
+    for _ in range(1800):
+        if any(member.poll() is not None for member in members):
+            return False
+        if saved.read_text() != before:
+            return True
+        time.sleep(0.1)
+    return False
+
+
+def large_batches(folder, rng):
+    """Enough files to be watched, and batches that take huge pages. A token is its own offset."""
+    for k, tokens in enumerate(np.arange(12 * 10**5).reshape(12, -1)):
+        jd.write(f"{folder}/large/{k}", tokens.reshape(100, -1))
+    while True:
+        rows, seed = jd.load(f"{folder}/large").windows(2048), rng.randrange(100)
+        loader = jd.Loader(
+            rows, 256, shuffle=True, seed=seed, epochs=None, sharding=random_sharding(rng)
+        )
+        for step, batch in itertools.islice(loader.iter().with_steps(), 20):
+            lap, first = divmod(256 * step, len(rows))
+            inputs = np.asarray(batch["inputs"])
+            assert inputs[0, 0] == 2048 * spec.permuted(first, len(rows), "loader", seed, lap)
+            assert (inputs == inputs[:, :1] + np.arange(2048)).all()
+            assert (np.asarray(batch["loss_mask"]) == (inputs % 1000 != 999)).all()
+            yield
+
+
 def kill_clusters(folder, rng, end, tally):
     saved = Path(folder, "place.json")
     saved.write_text(json.dumps([first := rng.randrange(10**9), 0, None]))
@@ -106,12 +135,10 @@ def kill_clusters(folder, rng, end, tally):
         quiet = {"cwd": ROOT, "stdout": subprocess.DEVNULL}
         members = [subprocess.Popen([sys.executable, "-c", each], **quiet) for each in codes]
         try:
-            for _ in range(1800):
-                if saved.read_text() != before or any(m.poll() is not None for m in members):
-                    break
-                time.sleep(0.1)
+            moves_on(saved, before, members)
             time.sleep(rng.uniform(0, 15))
-            healthy = saved.read_text() != before and all(m.poll() is None for m in members)
+            healthy = moves_on(saved, saved.read_text(), members) and saved.read_text() != before
+            time.sleep(rng.uniform(0, 0.5))
         finally:
             for member in members:
                 member.kill()
@@ -138,10 +165,11 @@ def main():
         end, first = began + 60 * options.minutes, rng.randrange(10**9)
         arguments = folder, random.Random(rng.random()), end, tally
         (killer := threading.Thread(target=kill_clusters, args=arguments)).start()
-        served = places((first, 0, None), folder, rng)
+        served, large = places((first, 0, None), folder, rng), large_batches(folder, rng)
         while time.monotonic() < end and killer.is_alive():
             *_, place = itertools.islice(served, 50)
-            tally["batches here"] += 50
+            next(large)
+            tally["batches here"] += 51
             tally["recipes here"] = place[0] - first
             memory = process.memory_info()
             used = (memory.rss - memory.shared) / 1e6, process.num_threads(), process.num_fds()

@@ -5,6 +5,7 @@ import os
 import subprocess
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import islice
 
 from benchmarks.tokens import sides
 from benchmarks.tokens.checks import check_megatron, check_windows
@@ -24,7 +25,10 @@ HUGGING_FACE = {"numpy format": {"by_hand": False}, "Arrow by hand": {"by_hand":
 
 def checked(side, job: Job, check=check_windows, **settings):
     with closing(side(job, 0, **settings)) as batches:
-        check(job, next(batches))
+        # A later one too, for which buffers are used again.
+        for step, batch in enumerate(islice(batches, 9)):
+            if step in (0, 8):
+                check(job, batch, step)
     return measure_of(side, job, **settings)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import jaxdata as jd
 from benchmarks.report import show
 from benchmarks.tokens import measures, plot, sides
+from benchmarks.tokens.checks import check_traced
 from benchmarks.tokens.corpus import FIVE_FIELDS, Corpus, Job
 from benchmarks.tokens.floor import floor_rate
 from benchmarks.tokens.peers import checked, levanter_in, peers
@@ -39,6 +40,7 @@ def against_peers(two: Job, five: Job, options) -> list:
         return found
 
     rows = jd.load(five.corpus.prefix).pack(five.seq_len, overflow="split")
+    check_traced(rows, five)
     with levanter_in(options.levanter) as levanter:
         narrow = rates(two, floor=True)
         wide = rates(
@@ -72,6 +74,8 @@ def other_inputs(job: Job, options) -> list:
         "ten times larger": jd.load(larger.prefix),
         "concat of two halves": jd.concat(whole.split(0.5)),
     }
+    for documents in forms.values():
+        check_traced(documents.windows(job.seq_len), job)
     every = {
         name: measure_of(
             sides.jaxdata_batches, job, files.get(name), rows=documents.windows(job.seq_len)
@@ -93,7 +97,7 @@ def other_inputs(job: Job, options) -> list:
 
 def uncached(job: Job, options) -> list:
     # The loop reads so much around each row that a few batches bring this corpus into the cache,
-    # which no large one ever does. So the target is for an empty cache at each of its batches.
+    # which no large one ever does. So for the target it runs one, from an empty cache.
     rates, ratios = measures.uncached_rates(job, options.rounds, 40, loop_steps=1)
     show("Out of the page cache, million tokens a second", rates)
     read = show("Out of the page cache, bytes read for each byte needed", ratios)

@@ -6,6 +6,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import jaxdata as jd
@@ -139,15 +140,14 @@ def through_a_link(path):
 @pytest.fixture
 def watched(tmp_path, monkeypatch):
     """Many shards, read for so long that each is no longer checked for every read."""
-    monkeypatch.setattr(watching, "_SECONDS", 0.1)
+    monkeypatch.setattr(watching, "_QUIET_SECONDS", 0.1)
     for k in range(20):
         jd.write(tmp_path / f"s{k}", np.ones((50, 10), int))
-    writer = np.memmap(tmp_path / "s7.bin", np.uint8, "r+")
     rows = jd.load(tmp_path).windows(10).select("inputs")
     rows.read()
     time.sleep(0.15)
     rows.read()
-    return rows, writer
+    return rows
 
 
 @linux
@@ -161,24 +161,44 @@ def test_a_change_to_one_of_many_files_is_seen_at_once(watched, tmp_path, change
     if forked:  # A child must not take the news from its parent.
         if not (child := os.fork()):
             with contextlib.suppress(Exception):
-                watched[0].read()
+                watched.read()
                 os._exit(1)
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
     for _ in range(2):
         with pytest.raises(jd.DataError, match=r"s7\.bin"):
-            watched[0].read()
-        assert watched[0].read(range(400, 999))["inputs"].all()
+            watched.read()
+        assert watched.read(range(400, 999))["inputs"].all()
         time.sleep(0.15)
 
 
 @linux
-def test_a_write_through_an_old_map_is_seen_soon(watched):
-    rows, writer = watched
+@pytest.mark.parametrize("mapped_first", [False, True])
+def test_so_is_a_write_through_an_old_map(watched, tmp_path, mapped_first):
+    writer = np.memmap(tmp_path / "s7.bin", np.uint8, "r+")
+    rows = jd.load(tmp_path).windows(10).select("inputs") if mapped_first else watched
+    for _ in range(3):
+        rows.read()
+        time.sleep(0.15)
     writer[0] = 9
-    time.sleep(0.15)
     with pytest.raises(jd.DataError, match=r"s7\.bin"):
         rows.read()
+
+
+@linux
+def test_files_that_nobody_touches_need_no_stat(watched, tmp_path, monkeypatch):
+    if max(
+        psutil.disk_partitions(all=True),
+        key=lambda each: tmp_path.is_relative_to(each.mountpoint) * len(each.mountpoint),
+    ).fstype not in ("ext4", "xfs", "tmpfs"):
+        pytest.skip("the temporary folder isn't on a local file system")
+    (tmp_path / "s3.bin").read_bytes()
+    for _ in range(3):
+        watched.read()
+        time.sleep(0.15)
+    asked, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **more: asked.append(path) or stat(path, **more))
+    assert watched.read()["inputs"].all() and not asked
 
 
 def test_fields_that_are_not_selected_are_not_read(tmp_path):
