@@ -82,6 +82,10 @@ class Recipe:
         return self.has("mix", "megatron")
 
     @property
+    def is_remote(self) -> bool:
+        return any(step.remote for step in self.steps())
+
+    @property
     def is_of_shards(self) -> bool:
         return all(isinstance(step.files, Corpus | None) for step in self.steps())
 

@@ -37,7 +37,7 @@ class IndexedBatches(Batches):
     reader: Reader
     # A group's rows are asked for together, so that each of its blocks is one request.
     group: int | None
-    runs_code: bool
+    in_any_thread: bool
 
     @property
     def num_steps(self) -> int:
@@ -71,7 +71,7 @@ class Assembler:
 
     def __init__(self, batches: IndexedBatches, start: int, in_flight: int) -> None:
         self._batches, self._in_flight = batches, in_flight
-        self.in_any_thread = not batches.runs_code
+        self.in_any_thread = batches.in_any_thread
         self._stage: tuple[Shape, Collator] | None = None
         self._lock = threading.Lock()
         self._prepared: dict[int, Callable[[], Batch]] = {}

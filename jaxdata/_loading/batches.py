@@ -35,7 +35,8 @@ def no_such_step(step: int, count: int) -> IndexError:
 class Work(Protocol):
     """Builds the batches of one pass, for a prefetcher."""
 
-    # Whether the consumer may build some. A user's function could see that thread's own settings.
+    # Whether the consumer may build some. A user's function could see that thread's own settings,
+    # and a request for a later step could hold it up.
     in_any_thread: bool
 
     def __call__(self, step: int) -> Served: ...

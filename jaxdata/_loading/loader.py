@@ -110,7 +110,8 @@ class Loader:
         if isinstance(data, Dataset) and self._strategy is None:
             layout = dataset_layout(data._reader, data._recipe)
             _check_layout(layout, bool(data), selected, order)
-            about = data._reader, _group(data, order), data._recipe.runs_code
+            plain = not (data._recipe.runs_code or data._recipe.is_remote)
+            about = data._reader, _group(data, order), plain
             self._serve(IndexedBatches(layout, order, placement.for_layout(layout), *about))
         else:
             layout, filled = sequential_layout(data, self._strategy, order)
@@ -320,8 +321,9 @@ def _group(data: Dataset, order: Pass) -> int | None:
     """The rows in a group of blocks, if they are fetched from URLs."""
     mix = data._recipe.open_mixture()
     blocks = mix.mixture.blocks if mix and mix.mixture else order.shuffle
-    remote = any(step.remote for step in data._recipe.steps())
-    return blocks.size * blocks.lanes if remote and isinstance(blocks, Blocks) else None
+    if data._recipe.is_remote and isinstance(blocks, Blocks):
+        return blocks.size * blocks.lanes
+    return None
 
 
 def _check_layout(layout: Schema, has_rows: bool, selected: tuple[str, ...], order: Pass) -> None:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import threading
 import time
 import weakref
@@ -12,6 +13,7 @@ from itertools import islice
 from queue import Empty, SimpleQueue
 
 from jaxdata._base.cancelling import Cancelled, cores, unwanted
+from jaxdata._base.errors import DataError
 from jaxdata._loading.batches import Served, Work
 
 # A thread may be stuck in a user's code, and the garbage collector may have interrupted code that
@@ -20,6 +22,8 @@ _PATIENCE = 5.0
 # Waking and parking a thread is a large part of a step that takes less than this. So while steps
 # are that quick, a consumer that would wait builds one instead, and has a core left to it.
 _QUICK_SECONDS = 0.01
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2"
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 _exiting = threading.Event()
@@ -111,8 +115,8 @@ class Prefetcher:
         if job is None:
             self._queue.put(None)
             return False
-        # Ctrl-C goes on to the consumer, which then stops everything.
-        self._build(job, Exception)
+        # Anything else, such as Ctrl-C, mustn't wait for this job's step.
+        self._build(job, DataError)
         return True
 
     def _serve(self, spare: bool) -> None:
@@ -137,10 +141,16 @@ class Prefetcher:
         except kept as error:
             job.error = error
         job.unfinished.release()
-        seconds = time.perf_counter() - began
-        was_quick, self._quick = self._quick, self._work.in_any_thread and seconds < _QUICK_SECONDS
+        quick = self._work.in_any_thread and time.perf_counter() - began < _QUICK_SECONDS
+        was_quick, self._quick = self._quick, quick and not _handles_signals()
         for _ in self._threads if was_quick and not self._quick else ():
             self._wake.put(None)
+
+
+def _handles_signals() -> bool:
+    """What a handler raised in the middle of a read could pass for a fault in the data."""
+    handlers = map(signal.getsignal, _SIGNALS)
+    return any(callable(each) and each is not signal.default_int_handler for each in handlers)
 
 
 def _stop_all() -> None:

@@ -1,6 +1,7 @@
 """Background work never outlives its iterator, blocks an exit or hides an error."""
 
 import gc
+import itertools
 import os
 import signal
 import threading
@@ -200,3 +201,21 @@ def test_the_consumer_s_own_settings_never_reach_a_batch(numbered, sharded):
     loader = jd.Loader(noting, 8)
     threads.clear()
     assert len(list(loader)) == 300 and threading.get_ident() not in threads
+
+
+def test_what_a_signal_handler_raises_comes_at_once(numbered):
+    def preempt(*_):
+        steps.append(batches.step)
+        raise TimeoutError
+
+    loader, steps = jd.Loader(numbered(64, 4096), 32, epochs=None, sharding=jd.Host()), []
+    before = signal.signal(signal.SIGALRM, preempt)
+    try:
+        for _ in range(30):
+            with loader.iter() as batches, pytest.raises(TimeoutError):
+                signal.setitimer(signal.ITIMER_REAL, 0.02)
+                for _ in itertools.islice(batches, 10**5):
+                    pass
+            assert batches.step == steps[-1]
+    finally:
+        signal.signal(signal.SIGALRM, before)

@@ -75,7 +75,7 @@ def _first_rows(data: Dataset) -> Markup:
 
 
 def _sample(data: Dataset) -> Ints:
-    size, remote = len(data._reader), any(step.remote for step in data._recipe.steps())
+    size, remote = len(data._reader), data._recipe.is_remote
     count = min(size, _REMOTE_SAMPLE if remote else _SAMPLE)
     return Permutation(size, "drawing", 0)(np.arange(count))
 
