@@ -210,6 +210,7 @@ def test_what_a_signal_handler_raises_comes_at_once(numbered):
 
     loader, steps = jd.Loader(numbered(64, 4096), 32, epochs=None, sharding=jd.Host()), []
     before = signal.signal(signal.SIGALRM, preempt)
+    gc.disable()  # Its callbacks swallow what is raised in them.
     try:
         for _ in range(30):
             with loader.iter() as batches, pytest.raises(TimeoutError):
@@ -218,4 +219,5 @@ def test_what_a_signal_handler_raises_comes_at_once(numbered):
                     pass
             assert batches.step == steps[-1]
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, before)
