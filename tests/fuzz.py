@@ -9,6 +9,7 @@ import io
 import json
 import os
 import random
+import re
 import resource
 import signal
 import struct
@@ -178,11 +179,17 @@ def config(rng):
         path.write_bytes(damaged_bytes(yaml.dump(tree).encode(), rng))
 
     def first_batches():
-        with jd.from_config(path, sharding=HOST).iter() as batches:
+        with loader.iter() as batches:
             return [next(batches, {}) for _ in range(2)]
 
     errors = ValueError, TypeError, IndexError, FileNotFoundError
-    for batch in (found := attempt(first_batches, errors, "run.")) or ():
+    if (loader := attempt(lambda: jd.from_config(path, sharding=HOST), errors, "run.")) is None:
+        return None
+    # Rows of 8 GB are the config's to ask for, but not this process's to hold.
+    if re.search(rb"seq_len\W+\d{8}", path.read_bytes()):
+        return loader
+    # A config may be sound and its rows no batch, such as whole documents of several lengths.
+    for batch in (found := attempt(first_batches, jd.DataError, "field")) or ():
         if batch.keys() >= {"inputs", "targets"}:
             # A token follows the one below it, unless that ends its document.
             ends = [each[-1] for each in DOCUMENTS if each]

@@ -35,8 +35,12 @@ def seed_value(seed: Any) -> int:
 def weight(name: str, value: Any) -> Fraction:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r:.60}.")
-    if not math.isfinite(value) or value < 0:
-        raise ValueError(f"{name} must be finite and not negative, but got {value!r}.")
+    try:
+        finite = math.isfinite(value)
+    except OverflowError:  # An integer that no float can hold.
+        finite = False
+    if not finite or value < 0:
+        raise ValueError(f"{name} must be finite and not negative, but got {value!r:.60}.")
     # Through its text, so that 0.9 is nine tenths and not the nearest binary fraction.
     return Fraction(str(value))
 

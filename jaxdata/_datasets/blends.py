@@ -81,7 +81,14 @@ def megatron(
                 f"The part {part!r} of {prefix} has no tokens under split={split!r}. Give it a"
                 " larger share, or leave that prefix out."
             )
-        joined, windows = order.source_order(some, size, step.seq_len, wanted, seed)
+        try:
+            joined, windows = order.source_order(some, size, step.seq_len, wanted, seed)
+        except MemoryError:
+            raise ValueError(
+                f"Megatron's order for {wanted or size // step.seq_len:,} samples of"
+                f" {step.seq_len:,} tokens from {prefix} doesn't fit in memory. Check num_samples"
+                " and seq_len, or use `windows` and `jd.mix`, which build no index."
+            ) from None
         epoch_sizes.append(max(size // step.seq_len, 1))
         sequences.append(joined)
         samples.append(windows)

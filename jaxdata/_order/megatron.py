@@ -18,6 +18,8 @@ Floats = NDArray[np.float64]
 
 _SURPLUS, _SEPARATE_BELOW = 0.005, 0.8
 _STEPS_A_LANE, _CELLS_AT_ONCE = 512, 2**14
+# More than any memory holds, and few enough that numpy's sizes can't overflow.
+_MOST_ENTRIES = 2**48
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ def source_order(
     separate = epochs > 1 and (asked or 0) - earlier < int(
         _SEPARATE_BELOW * ((tokens - 1) // seq_len)
     )
+    if max(windows, epochs * len(sequences)) > _MOST_ENTRIES:
+        raise MemoryError
     once = np.arange(sequences.start, sequences.stop, dtype=_index_type(sequences.stop))
     order, samples = np.tile(once, epochs), np.arange(windows, dtype=_index_type(windows))
     generator = np.random.RandomState(seed)

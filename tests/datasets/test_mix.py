@@ -194,6 +194,7 @@ def test_recipes_that_cannot_work_are_refused(corpus):
     for sources, weights, options, message in [
         (two, {"a": -1, "b": 2}, {}, r"weights\['a'\] must be finite and not negative"),
         (two, {"a": math.nan}, {}, "finite"),
+        (two, {"a": 10**400}, {}, "finite"),
         (two, {"a": 0, "b": 0.0}, {}, "weight above 0"),
         ({}, {}, {}, "weight above 0"),
         (two, {"aa": 1}, {}, "Did you mean 'a'"),

@@ -96,7 +96,9 @@ def test_split(numbered, n, shares, lengths):
         assert [i for part in parts for i in ids(part.read())] == order
 
 
-@pytest.mark.parametrize("shares", [90, -0.1, float("nan"), [], [0, 0], [1, -1], "0.9", True])
+@pytest.mark.parametrize(
+    "shares", [90, -0.1, float("nan"), [], [0, 0], [1, -1], "0.9", True, [1, 10**400]]
+)
 def test_bad_shares(documents, shares):
     with pytest.raises((ValueError, TypeError), match=r"share|split"):
         documents.split(shares)
