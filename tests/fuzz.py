@@ -186,7 +186,7 @@ def config(rng):
     if (loader := attempt(lambda: jd.from_config(path, sharding=HOST), errors, "run.")) is None:
         return None
     # Rows of 8 GB are the config's to ask for, but not this process's to hold.
-    if re.search(rb"seq_len\W+\d{8}", path.read_bytes()):
+    if re.search(rb"(seq_len|windows|pack|pad|megatron)\W+\d{8}", path.read_bytes()):
         return loader
     # A config may be sound and its rows no batch, such as whole documents of several lengths.
     for batch in (found := attempt(first_batches, jd.DataError, "field")) or ():
