@@ -22,6 +22,9 @@ _PATIENCE = 5.0
 # Waking and parking a thread is a large part of a step that takes less than this. So while steps
 # are that quick, a consumer that would wait builds one instead, and has a core left to it.
 _QUICK_SECONDS = 0.01
+# If building a batch and using it take less than this together, passing it and the GIL between
+# threads costs more than it saves. The consumer then builds them all, until it slows down.
+_HURRIED_SECONDS = 0.0005
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2"
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
@@ -52,7 +55,9 @@ class Prefetcher:
         self._stopped, self._deadline = False, 0.0
         self._process = os.getpid()
         self._threads: list[threading.Thread] = []
-        self._quick, self._wake = False, SimpleQueue[None]()
+        self._wakes: list[SimpleQueue[None]] = []
+        self._quick = self._hurried = False
+        self._build_seconds, self._taken_at = _QUICK_SECONDS, 0.0
 
     @property
     def spent(self) -> bool:
@@ -65,7 +70,8 @@ class Prefetcher:
         atexit.register(_stop_all)
         _running.add(self)
         for number in range(0 if _exiting.is_set() else min(threads, self._depth)):
-            serve = partial(self._serve, spare=number >= max(cores() - 1, 1))
+            self._wakes.append(wake := SimpleQueue[None]())
+            serve = partial(self._serve, wake, spare=number >= max(cores() - 1, 1))
             thread = threading.Thread(target=serve, name="jaxdata-prefetch", daemon=True)
             self._threads.append(thread)
             try:
@@ -78,13 +84,18 @@ class Prefetcher:
     def take(self, step: int) -> Served:
         """The batch of a step, or its error. Steps must be taken in order."""
         if job := self._jobs.pop(step, None):
-            while self._quick and job.unfinished.locked() and self._help():
+            seconds = self._build_seconds + time.perf_counter() - self._taken_at
+            was_hurried, self._hurried = self._hurried, self._quick and seconds < _HURRIED_SECONDS
+            if was_hurried and not self._hurried:
+                self._wake()
+            while (self._quick or self._hurried) and job.unfinished.locked() and self._help():
                 pass
             job.unfinished.acquire()
             if job.error:
                 raise job.error
             if job.served:
                 self._submit(1)
+                self._taken_at = time.perf_counter()
                 return job.served
         return self._work(step)
 
@@ -93,7 +104,7 @@ class Prefetcher:
         self._stopped = True
         self._deadline = self._deadline or time.monotonic() + _PATIENCE
         self._queue.put(None)
-        self._wake.put(None)
+        self._wake()
         # The garbage collector can bring us here in one of the threads themselves.
         # At exit it may come once more, when the modules have already been emptied.
         if self._threads and threading.current_thread() not in self._threads:
@@ -107,6 +118,11 @@ class Prefetcher:
             job = self._jobs[step] = _Job(step)
             self._queue.put(job)
 
+    def _wake(self) -> None:
+        for wake in self._wakes:
+            if wake.empty():
+                wake.put(None)
+
     def _help(self) -> bool:
         try:
             job = self._queue.get_nowait()
@@ -119,7 +135,7 @@ class Prefetcher:
         self._build(job, DataError)
         return True
 
-    def _serve(self, spare: bool) -> None:
+    def _serve(self, wake: SimpleQueue[None], spare: bool) -> None:
         unwanted.set(lambda: self._stopped)
         while job := self._queue.get():
             self._build(job, BaseException)
@@ -127,11 +143,9 @@ class Prefetcher:
             if not self._stopped:
                 with suppress(Cancelled):
                     self._work.prepare_ahead()
-            while spare and self._quick and not self._stopped:
-                self._wake.get()
-        # For the next thread.
-        self._queue.put(None)
-        self._wake.put(None)
+            while (self._hurried or (spare and self._quick)) and not self._stopped:
+                wake.get()
+        self._queue.put(None)  # For the next thread.
 
     def _build(self, job: _Job, kept: type[BaseException]) -> None:
         began = time.perf_counter()
@@ -141,10 +155,13 @@ class Prefetcher:
         except kept as error:
             job.error = error
         job.unfinished.release()
-        quick = self._work.in_any_thread and time.perf_counter() - began < _QUICK_SECONDS
-        was_quick, self._quick = self._quick, quick and not _handles_signals()
-        for _ in self._threads if was_quick and not self._quick else ():
-            self._wake.put(None)
+        seconds = time.perf_counter() - began
+        # It follows the quickest of the recent builds, since the others waited for the GIL.
+        self._build_seconds = min(seconds, 1.1 * self._build_seconds)
+        quick = self._work.in_any_thread and seconds < _QUICK_SECONDS and not _handles_signals()
+        was_quick, self._quick = self._quick, quick
+        if was_quick and not quick:
+            self._wake()
 
 
 def _handles_signals() -> bool:

@@ -71,6 +71,17 @@ def test_batches_are_made_ahead_and_only_so_far(tmp_path):
     assert oracle.all_ids(batches) == np.arange(6, 100).reshape(-1, 2).tolist()
 
 
+def test_batches_are_made_ahead_again_after_a_burst_of_quick_steps(tmp_path):
+    jd.write(tmp_path / "s", [range(8001)])
+    batches = jd.Loader(jd.load(tmp_path).windows(4), 1, prefetch=3, sharding=jd.Host()).iter()
+    assert oracle.all_ids(itertools.islice(batches, 1500)) == [[k] for k in range(1500)]
+    time.sleep(0.01)
+    next(batches)
+    time.sleep(1)
+    (tmp_path / "s.bin").rename(tmp_path / "away")
+    assert [ids(next(batches)) for _ in range(3)] == [[1501], [1502], [1503]]
+
+
 @pytest.mark.parametrize("prefetch", [0, 8])
 @pytest.mark.parametrize("fault", ["token", "index"])
 def test_an_error_comes_at_its_own_step_and_is_never_skipped(tmp_path, prefetch, fault):
