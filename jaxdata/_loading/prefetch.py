@@ -23,8 +23,8 @@ _PATIENCE = 5.0
 # are that quick, a consumer that would wait builds one instead, and has a core left to it.
 _QUICK_SECONDS = 0.01
 # If building a batch and using it take less than this together, passing it and the GIL between
-# threads costs more than it saves. The consumer then builds them all, until it slows down.
-_HURRIED_SECONDS = 0.0005
+# threads costs more than it saves. A consumer that is well ahead of that pace builds them all.
+_PACE_SECONDS, _WELL_AHEAD = 0.0005, 16
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2"
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
@@ -56,8 +56,10 @@ class Prefetcher:
         self._process = os.getpid()
         self._threads: list[threading.Thread] = []
         self._wakes: list[SimpleQueue[None]] = []
-        self._quick = self._hurried = False
-        self._build_seconds, self._taken_at = _QUICK_SECONDS, 0.0
+        # Threads from this number on are parked. Only `take` changes it.
+        self._working, self._cores = depth, cores()
+        self._last_seconds = self._usual_seconds = _QUICK_SECONDS
+        self._taken_at = self._lead = 0.0
 
     @property
     def spent(self) -> bool:
@@ -70,8 +72,8 @@ class Prefetcher:
         atexit.register(_stop_all)
         _running.add(self)
         for number in range(0 if _exiting.is_set() else min(threads, self._depth)):
-            self._wakes.append(wake := SimpleQueue[None]())
-            serve = partial(self._serve, wake, spare=number >= max(cores() - 1, 1))
+            self._wakes.append(SimpleQueue())
+            serve = partial(self._serve, number)
             thread = threading.Thread(target=serve, name="jaxdata-prefetch", daemon=True)
             self._threads.append(thread)
             try:
@@ -84,11 +86,8 @@ class Prefetcher:
     def take(self, step: int) -> Served:
         """The batch of a step, or its error. Steps must be taken in order."""
         if job := self._jobs.pop(step, None):
-            seconds = self._build_seconds + time.perf_counter() - self._taken_at
-            was_hurried, self._hurried = self._hurried, self._quick and seconds < _HURRIED_SECONDS
-            if was_hurried and not self._hurried:
-                self._wake()
-            while (self._quick or self._hurried) and job.unfinished.locked() and self._help():
+            helps = self._share_work()
+            while helps and job.unfinished.locked() and self._help():
                 pass
             job.unfinished.acquire()
             if job.error:
@@ -118,6 +117,21 @@ class Prefetcher:
             job = self._jobs[step] = _Job(step)
             self._queue.put(job)
 
+    def _share_work(self) -> bool:
+        """Parks or wakes threads to suit the pace of the steps. True if the consumer is to help."""
+        seconds = self._usual_seconds + time.perf_counter() - self._taken_at
+        quick = self._work.in_any_thread and self._last_seconds < _QUICK_SECONDS
+        quick = quick and not _handles_signals()
+        # A burst of batches that were ready, as for accumulated gradients, must not be enough.
+        enough = self._depth + _WELL_AHEAD
+        self._lead = min(max(self._lead + 1 - seconds / _PACE_SECONDS, 0), enough + _WELL_AHEAD)
+        before, self._working = self._working, max(self._cores - 1, 1) if quick else self._depth
+        if quick and self._lead > enough:
+            self._working = 0
+        if self._working > before:
+            self._wake()
+        return quick
+
     def _wake(self) -> None:
         for wake in self._wakes:
             if wake.empty():
@@ -135,7 +149,7 @@ class Prefetcher:
         self._build(job, DataError)
         return True
 
-    def _serve(self, wake: SimpleQueue[None], spare: bool) -> None:
+    def _serve(self, number: int) -> None:
         unwanted.set(lambda: self._stopped)
         while job := self._queue.get():
             self._build(job, BaseException)
@@ -143,8 +157,8 @@ class Prefetcher:
             if not self._stopped:
                 with suppress(Cancelled):
                     self._work.prepare_ahead()
-            while (self._hurried or (spare and self._quick)) and not self._stopped:
-                wake.get()
+            while number >= self._working and not self._stopped:
+                self._wakes[number].get()
         self._queue.put(None)  # For the next thread.
 
     def _build(self, job: _Job, kept: type[BaseException]) -> None:
@@ -155,13 +169,9 @@ class Prefetcher:
         except kept as error:
             job.error = error
         job.unfinished.release()
-        seconds = time.perf_counter() - began
-        # It follows the quickest of the recent builds, since the others waited for the GIL.
-        self._build_seconds = min(seconds, 1.1 * self._build_seconds)
-        quick = self._work.in_any_thread and seconds < _QUICK_SECONDS and not _handles_signals()
-        was_quick, self._quick = self._quick, quick
-        if was_quick and not quick:
-            self._wake()
+        seconds = self._last_seconds = time.perf_counter() - began
+        # Beside other threads, only the quickest of the recent builds didn't wait for the GIL.
+        self._usual_seconds = min(seconds, 1.1 * self._usual_seconds) if self._working else seconds
 
 
 def _handles_signals() -> bool:

@@ -75,11 +75,12 @@ def test_batches_are_made_ahead_again_after_a_burst_of_quick_steps(tmp_path):
     jd.write(tmp_path / "s", [range(8001)])
     batches = jd.Loader(jd.load(tmp_path).windows(4), 1, prefetch=3, sharding=jd.Host()).iter()
     assert oracle.all_ids(itertools.islice(batches, 1500)) == [[k] for k in range(1500)]
-    time.sleep(0.01)
-    next(batches)
+    time.sleep(0.1)
+    for _ in range(8):  # As when gradients are accumulated.
+        next(batches)
     time.sleep(1)
     (tmp_path / "s.bin").rename(tmp_path / "away")
-    assert [ids(next(batches)) for _ in range(3)] == [[1501], [1502], [1503]]
+    assert [ids(next(batches)) for _ in range(3)] == [[1508], [1509], [1510]]
 
 
 @pytest.mark.parametrize("prefetch", [0, 8])
