@@ -7,6 +7,7 @@ it, clusters on loopback are killed at random, and each carries on from the last
 """
 
 import argparse
+import ctypes
 import itertools
 import json
 import os
@@ -151,6 +152,14 @@ def kill_clusters(folder, rng, end, tally):
             return
 
 
+def megabytes_in_use(process):
+    """Private memory, once glibc has given back what was freed and is kept in its arenas."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 1e6
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=float, default=20)
@@ -171,13 +180,11 @@ def main():
             next(large)
             tally["batches here"] += 51
             tally["recipes here"] = place[0] - first
-            memory = process.memory_info()
-            used = (memory.rss - memory.shared) / 1e6, process.num_threads(), process.num_fds()
-            samples.append(used)
+            samples.append((megabytes_in_use(process), process.num_threads(), process.num_fds()))
         killer.join()
     print(f"{(time.monotonic() - began) / 60:.1f} minutes:", dict(tally))
     quarters, flat = np.array_split(samples, 4), True
-    for k, (name, slack) in enumerate({"private MB": 10, "threads": 2, "descriptors": 2}.items()):
+    for k, (name, slack) in enumerate({"MB in use": 10, "threads": 2, "descriptors": 2}.items()):
         middles = [median(each[:, k]) for each in quarters]
         print(f"{name}, by quarter:", *(f"{each:.0f}" for each in middles))
         flat &= middles[3] <= middles[1] + slack
