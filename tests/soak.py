@@ -35,6 +35,8 @@ from tests import recipes
 from tests.oracle import ROOT, spec
 
 STEPS = 24
+LIBC, M_ARENA_MAX = ctypes.CDLL(None), -8
+IS_GLIBC = hasattr(LIBC, "malloc_trim")
 
 
 def random_sharding(rng):
@@ -153,9 +155,9 @@ def kill_clusters(folder, rng, end, tally):
 
 
 def megabytes_in_use(process):
-    """Private memory, once glibc has given back what was freed and is kept in its arenas."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    """Private memory, once glibc has given back what was freed."""
+    if IS_GLIBC:
+        LIBC.malloc_trim(0)
     memory = process.memory_info()
     return (memory.rss - memory.shared) / 1e6
 
@@ -165,6 +167,8 @@ def main():
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    if IS_GLIBC:  # It can give back all the free memory only of its main arena.
+        LIBC.mallopt(M_ARENA_MAX, 1)
     jax.config.update("jax_num_cpu_devices", 8)
     warnings.simplefilter("error")
     rng, tally, process = random.Random(options.seed), Counter(), psutil.Process()
